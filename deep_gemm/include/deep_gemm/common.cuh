@@ -1,0 +1,46 @@
+// What every kernel needs: integer helpers, thread coordinates and the order between grids.
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/util.hpp>
+
+#define DG_DEVICE __device__ __forceinline__
+
+namespace deep_gemm {
+
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+template <class T>
+__host__ __device__ constexpr T ceil_div(T value, T divisor) {
+    return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+__host__ __device__ constexpr T round_up(T value, T multiple) {
+    return ceil_div(value, multiple) * multiple;
+}
+
+// Tells the compiler that all lanes hold the same value, which lets it live in a uniform register.
+template <class T>
+DG_DEVICE T uniform(T value) {
+    return __shfl_sync(kAllLanes, value, 0);
+}
+
+DG_DEVICE int lane_index() { return threadIdx.x % 32; }
+DG_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
+
+// A grid may start while the one before it still runs. Until this returns, that grid's writes may be invisible and
+// its reads unfinished: a thread touches global memory only after it, or after a barrier signalled after it.
+// `__ldg` and `const __restrict__` loads may be hoisted above it, so kernels use neither.
+DG_DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next grid start its prologue. Call it after `wait_for_previous_grid`, so that at most two grids overlap.
+DG_DEVICE void allow_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+template <class T>
+DG_DEVICE T& dynamic_shared() {
+    extern __shared__ __align__(1024) uint8_t dynamic_shared_bytes[];
+    return *reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+}  // namespace deep_gemm
