@@ -1,0 +1,1 @@
+"""The test suite. It is a package so that test files can share helpers by import."""
