@@ -1,0 +1,66 @@
+"""GEMMs whose K is divided among groups, as in the weight gradients of experts: `d[g] = c[g] + P_g`.
+
+`d` is [G, M, N]. Both operands have a scale for each channel and block of K, and each group starts a new block. An
+empty group gives `c[g]`, or zeros. Sizes live on the GPU, where they cannot be checked without waiting, so a negative
+one counts as 0, and a group ends no later than the data or the scales do.
+"""
+
+from torch import Tensor
+
+from deep_gemm.reference.dense import BLOCK, gemm
+from deep_gemm.reference.m_grouped import aligned_spans
+
+
+def nt(a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, d: Tensor, c: Tensor | None, sizes: Tensor) -> None:
+    """`a` is a flat run of row-major [M, k_g] slabs, with scales [M, sum of ceil(k_g / 128)]; `b` likewise with N."""
+    if d.numel() == 0:
+        return
+    _, m, n = d.shape
+    a, b = a.flatten(), b.flatten()
+    spans = _packed_spans(sizes, len(a) // m)
+    for group, (ks, blocks) in enumerate(_with_scale_blocks(spans, BLOCK, scale_a.shape[1])):
+        slab_a = a[m * ks.start : m * ks.stop].reshape(m, ks.stop - ks.start)
+        slab_b = b[n * ks.start : n * ks.stop].reshape(n, ks.stop - ks.start)
+        gemm(slab_a, scale_a[:, blocks], slab_b, scale_b[:, blocks], d[group], _part(c, group), block_n=1)
+
+
+def tn(
+    a: Tensor,
+    scale_a: Tensor,
+    b: Tensor,
+    scale_b: Tensor,
+    d: Tensor,
+    c: Tensor | None,
+    layout: Tensor,
+    block_k: int,
+    alignment: int,
+    prefix_sums: bool,
+) -> None:
+    """`a` is [K, M], with scales [sum of ceil(k_g / block_k), M]; `b` likewise with N.
+
+    `layout` holds the sizes k_g or, with `prefix_sums`, the ends of groups that start at multiples of `alignment`.
+    """
+    spans = list(aligned_spans(layout, alignment, len(a))) if prefix_sums else _packed_spans(layout, len(a))
+    for group, (ks, blocks) in enumerate(_with_scale_blocks(spans, block_k, len(scale_a))):
+        operands = a[ks].T, scale_a[blocks].T, b[ks].T, scale_b[blocks].T
+        gemm(*operands, d[group], _part(c, group), block_n=1, block_k=block_k)
+
+
+def _packed_spans(sizes: Tensor, limit: int) -> list[tuple[int, int]]:
+    """The start and end of groups that follow each other with no gap."""
+    return list(aligned_spans(sizes.clamp(min=0).cumsum(0), 1, limit))
+
+
+def _with_scale_blocks(spans: list[tuple[int, int]], block_k: int, total_blocks: int) -> list[tuple[slice, slice]]:
+    """Each group's range of K, and its range of scale blocks."""
+    ranges, first = [], 0
+    for start, end in spans:
+        size = min(end - start, (total_blocks - first) * block_k)
+        last = first + (size + block_k - 1) // block_k
+        ranges.append((slice(start, start + size), slice(first, last)))
+        first = last
+    return ranges
+
+
+def _part(c: Tensor | None, group: int) -> Tensor | None:
+    return None if c is None else c[group]

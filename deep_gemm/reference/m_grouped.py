@@ -1,0 +1,73 @@
+"""GEMMs whose rows are divided among groups: the rows of group g multiply `b[g]`.
+
+`b` is [G, N, K], with scales in 128x128 blocks. The forms differ only in how they say which rows are whose. That
+description lives on the GPU, where it cannot be checked without waiting, so each form gives every value a meaning.
+"""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+import torch
+from torch import Tensor
+
+from deep_gemm.reference.dense import gemm
+
+
+@torch.no_grad()
+def row_ids(
+    a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, d: Tensor, ids: Tensor, alignment: int, zero_padding: bool
+) -> None:
+    """`ids` gives each row's group, and the first id in a block of `alignment` rows decides for that block.
+
+    The live rows of a block are the leading ones with that id, or none if it names no group. The others are padding:
+    they become zeros with `zero_padding`, and are untouched without.
+    """
+    all_ids = ids.tolist()
+    for start in range(0, len(all_ids), alignment):
+        block = all_ids[start : start + alignment]
+        group, end = block[0], start
+        if 0 <= group < len(b):
+            end += len(list(takewhile(group.__eq__, block)))
+            gemm(a[start:end], scale_a[start:end], b[group], scale_b[group], d[start:end])
+        if zero_padding:
+            d[end : start + alignment] = 0
+
+
+@torch.no_grad()
+def prefix_sums(
+    a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, d: Tensor, ends: Tensor, alignment: int, zero_padding: bool
+) -> None:
+    """`ends` gives each group's end row, as `aligned_spans` reads it. An alignment of 1 is the ragged form.
+
+    The rows from a group's end to the next multiple of `alignment` are padding: they become zeros with `zero_padding`,
+    and are untouched without. Rows past the last group's padding are always untouched.
+    """
+    for group, (start, end) in enumerate(aligned_spans(ends, alignment, len(a))):
+        if start < end:
+            gemm(a[start:end], scale_a[start:end], b[group], scale_b[group], d[start:end])
+            if zero_padding:
+                d[end : _align(end, alignment)] = 0
+
+
+@torch.no_grad()
+def masked(a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, d: Tensor, counts: Tensor) -> None:
+    """`a` is [G, T, K], and the first `counts[g]` rows of group g are live, clamped to 0..T. The rest are untouched."""
+    for group, count in enumerate(counts.tolist()):
+        if count > 0:
+            gemm(a[group, :count], scale_a[group, :count], b[group], scale_b[group], d[group, :count])
+
+
+def aligned_spans(ends: Tensor, alignment: int, limit: int) -> Iterator[tuple[int, int]]:
+    """Yield each group's start and end. A group starts at the first multiple of `alignment` from the previous end on.
+
+    Ends are clamped to 0..`limit`. A group that would end before it starts is empty, and so moves no later group.
+    """
+    start = 0
+    for end in ends.tolist():
+        end = max(start, min(end, limit))
+        yield start, end
+        start = min(_align(end, alignment), limit)
+
+
+def _align(value: int, alignment: int) -> int:
+    return value + -value % alignment
