@@ -1,0 +1,76 @@
+"""What an operation needs to know of its tensors' device: whether kernels run there, on what stream and how many SMs."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from deep_gemm.errors import InputError
+from deep_gemm.runtime import hardware, settings
+
+
+class ReferenceWarning(UserWarning):
+    """An operation ran as plain PyTorch, which is far slower than the kernels. Given once for each device."""
+
+
+def _public_current_stream(device: int) -> int:
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+# torch's private getter builds no `Stream` object, which would take microseconds. CPU builds lack it.
+current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
+
+_hoppers: set[torch.device] = set()
+_warned: set[torch.device] = set()
+
+
+def sm_count(device: int) -> int:
+    return hardware.gpu(device).sm_count
+
+
+def sm_budget(device: int) -> int:
+    """How many SMs a kernel may use. `set_num_sms` cannot check its argument before CUDA starts, so this does."""
+    budget, count = settings.num_sms, sm_count(device)
+    if budget > count:
+        raise InputError(f"set_num_sms was given {budget}, but the {hardware.gpu(device).name} has only {count} SMs")
+    return budget or count
+
+
+def runs_kernels(op: str, device: torch.device) -> bool:
+    """True on Hopper, and False where `op` should run its reference. Raises NotImplementedError if neither may run."""
+    if device in _hoppers:
+        return True
+    if device.type == "cpu":
+        _warn_once(op, device, "the CPU")
+        return False
+
+    where = f"device {device}"
+    if device.type == "cuda":
+        if device.index is None:
+            return runs_kernels(op, torch.device("cuda", torch.cuda.current_device()))
+        gpu = hardware.gpu(device.index)
+        if gpu.is_hopper:
+            _hoppers.add(device)
+            return True
+        where = f"{gpu.name} ({device}, compute capability {gpu.capability[0]}.{gpu.capability[1]})"
+
+    if os.environ.get("DG_ALLOW_REFERENCE") != "1":
+        raise NotImplementedError(
+            f"{op}: the kernels need an NVIDIA Hopper GPU (compute capability 9.0), but the tensors are on {where}. "
+            "Set DG_ALLOW_REFERENCE=1 to run the slow plain-PyTorch reference there."
+        )
+    _warn_once(op, device, where)
+    return False
+
+
+def _warn_once(op: str, device: torch.device, where: str) -> None:
+    if device not in _warned:
+        _warned.add(device)
+        warnings.warn(
+            f"{op}: the tensors are on {where}, so deep_gemm runs its slow plain-PyTorch reference, not its kernels",
+            ReferenceWarning,
+            stacklevel=3,
+        )
