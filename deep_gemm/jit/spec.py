@@ -22,6 +22,11 @@ class KernelSpec:
     threads: int
     shared_bytes: int = 0  # The part of dynamic shared memory whose size is fixed at compile time.
 
+    @property
+    def includes(self) -> tuple[str, ...]:
+        """Every header that the generated source names."""
+        return (*self.headers, "deep_gemm/offsetof.cuh")
+
     def source(self) -> str:
         facts = [
             f"Kernel::kThreads == {self.threads}",
@@ -30,7 +35,7 @@ class KernelSpec:
             *(f"offsetof(Kernel::Params, {path}) == {offset}" for path, (offset, _) in self.params.leaves.items()),
         ]
         lines = [
-            *(f"#include <{header}>" for header in self.headers),
+            *(f"#include <{header}>" for header in self.includes),
             "",
             "using namespace deep_gemm;",
             "",

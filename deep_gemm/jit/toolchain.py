@@ -1,0 +1,164 @@
+"""Chooses the compiler, and says why each other one was passed over."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from deep_gemm.errors import JitError
+from deep_gemm.jit import environment, locks, places, processes
+
+# The compiler to use when DG_JIT_USE_NVRTC is not set: "nvcc" or "nvrtc". The other one stands in when it is missing.
+DEFAULT_COMPILER = "nvcc"
+
+OLDEST_VERSION = (12, 3)
+_NVCC_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    kind: str  # "nvcc" or "nvrtc".
+    path: Path
+    version: tuple[int, ...]
+    includes: tuple[Path, ...] = ()  # CUDA's headers, which NVRTC does not find by itself.
+    extra_flags: str = ""  # What the environment adds to nvcc's command line.
+
+    @property
+    def identity(self) -> str:
+        """Names this toolchain's folder in a cache. It is the same wherever the compiler is installed."""
+        name = f"{self.kind}-{dotted(self.version)}"
+        return f"{name}-{hashlib.sha256(os.fsencode(self.extra_flags)).hexdigest()[:12]}" if self.extra_flags else name
+
+
+@dataclass(frozen=True)
+class Search:
+    found: Toolchain | None
+    rejected: tuple[str, ...]
+
+
+class _UnusableError(Exception):
+    pass
+
+
+def preferred_kind() -> str:
+    return "nvrtc" if environment.enabled("DG_JIT_USE_NVRTC", default=DEFAULT_COMPILER == "nvrtc") else "nvcc"
+
+
+def preferred() -> Toolchain | None:
+    return search(preferred_kind()).found
+
+
+def require() -> Toolchain:
+    """The preferred compiler, or else the other one."""
+    kind = preferred_kind()
+    first = search(kind)
+    toolchain = first.found or search("nvcc" if kind == "nvrtc" else "nvrtc").found
+    if toolchain is None:
+        tried = "".join(f"\n  {reason}" for other in ("nvcc", "nvrtc") for reason in search(other).rejected)
+        raise JitError(f"there is no usable CUDA compiler. Tried:{tried}\nTo get one, run: {install_command()}")
+    named = kind == "nvcc" and os.environ.get("DG_JIT_NVCC_COMPILER")
+    if first.rejected and (named or (first.found is None and environment.enabled("DG_JIT_USE_NVRTC"))):
+        environment.warn_once(f"compiling with {toolchain.path}, having passed over {'; '.join(first.rejected)}")
+    return toolchain
+
+
+def install_command() -> str:
+    """NVRTC and its headers, in a version that the driver runs. Unlike nvcc it needs no host compiler."""
+    driver = driver_version()
+    if driver and driver[0] == 12:
+        return "pip install " + " ".join(f"nvidia-cuda-{part}-cu12" for part in ("nvrtc", "runtime", "cccl", "nvcc"))
+    return "pip install " + " ".join(f"'nvidia-cuda-{part}==13.*'" for part in ("nvrtc", "runtime", "cccl", "crt"))
+
+
+def search(kind: str) -> Search:
+    variables = (*places.VARIABLES, *_NVCC_FLAG_VARIABLES, "NVCC_CCBIN")
+    with locks.among_threads(("search", kind)):
+        return _search(kind, tuple(map(os.environ.get, variables)))
+
+
+@cache
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver knows, or None with no driver. Asking does not start CUDA."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def driver_objection(version: tuple[int, ...]) -> str | None:
+    """A driver runs machine code from any compiler of its own major version, or of an older one."""
+    driver = driver_version()
+    if driver and version[0] > driver[0]:
+        return f"CUDA {dotted(version)} is too new for the driver, which supports CUDA {dotted(driver)}"
+    return None
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
+@cache
+def _search(kind: str, _variables: tuple[str | None, ...]) -> Search:
+    """`_variables` only keys the cache, so that a change to one of them starts a new search."""
+    candidates, examine = (places.nvcc_candidates, _nvcc) if kind == "nvcc" else (places.nvrtc_candidates, _nvrtc)
+    rejected = []
+    for place, path in candidates():
+        try:
+            if path is not None:
+                return Search(examine(path), tuple(rejected))
+            rejected.append(f"{kind} from {place}: none there")
+        except (_UnusableError, OSError) as error:
+            rejected.append(f"{kind} from {place}, {path}: {getattr(error, 'strerror', None) or error}")
+    return Search(None, tuple(rejected))
+
+
+def _nvcc(path: Path) -> Toolchain:
+    version = _usable_version((str(path), "--version"))
+    flags = " ".join(f"{name}={os.environ[name]}" for name in _NVCC_FLAG_VARIABLES if os.environ.get(name))
+    names_host_compiler = os.environ.get("NVCC_CCBIN") or re.search("-ccbin|--compiler-bindir", flags)
+    if not (names_host_compiler or shutil.which("g++") or shutil.which("c++")):
+        raise _UnusableError("it needs a host C++ compiler, and there is no g++ on PATH")
+    return Toolchain("nvcc", path, version, extra_flags=flags)
+
+
+def _nvrtc(path: Path) -> Toolchain:
+    version = _usable_version((*processes.WORKER_COMMAND, "describe", str(path)))
+    folders = [folder for folder in places.header_folders() if _cuda_major(folder) in (None, version[0])]
+    includes = []
+    for header in "cuda_fp8.h", "cuda/std/cstdint", "nv/target", "crt/host_defines.h":
+        folder = next((folder for folder in folders if (folder / header).is_file()), None)
+        if folder is None:
+            raise _UnusableError(f"it needs CUDA {version[0]}'s header <{header}>, which is in no wheel or toolkit")
+        includes.append(folder)
+    return Toolchain("nvrtc", path, version, includes=tuple(dict.fromkeys(includes)))
+
+
+def _usable_version(command: tuple[str, ...]) -> tuple[int, ...]:
+    output = processes.output_of(command)
+    match = re.search(r"release \d+\.\d+, V(\d+)\.(\d+)\.(\d+)", output)
+    if match is None:
+        last_line = output.strip().rpartition("\n")[2]
+        raise _UnusableError(f"it does not tell its version ({last_line or 'no output'})")
+    version = tuple(map(int, match.groups()))
+    if version < OLDEST_VERSION:
+        raise _UnusableError(f"CUDA {dotted(version)} is too old for the kernels, which need {dotted(OLDEST_VERSION)}")
+    if objection := driver_objection(version):
+        raise _UnusableError(objection)
+    return version
+
+
+def _cuda_major(folder: Path) -> int | None:
+    """The CUDA version of a folder of headers, if it says."""
+    try:
+        match = re.search(rb"#define CUDART_VERSION +(\d+)", (folder / "cuda_runtime_api.h").read_bytes())
+    except OSError:
+        return None
+    return int(match[1]) // 1000 if match else None
