@@ -2,41 +2,30 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from deep_gemm.kernels.quantize import BLOCK_LENGTHS, QuantizeConfig
+from deep_gemm.kernels.tiles import TILE_SIZE
+from deep_gemm.ops.library import operator
 from deep_gemm.reference import quantize as reference
 from deep_gemm.reference.quantize import CastError
+from deep_gemm.runtime import device, settings
+from deep_gemm.runtime.plan import Arg, Plan, make_plan
 
 Quantized = tuple[Tensor, Tensor]
 
-_DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+_CONFIGS = {
+    torch.bfloat16: QuantizeConfig("bf16"),
+    torch.float16: QuantizeConfig("fp16"),
+    torch.float32: QuantizeConfig("fp32"),
+}
 _TMA_ALIGNMENT = 16  # Bytes.
 
-
-class Format(NamedTuple):
-    """The blocks of a quantised matrix, and how its two tensors lie in memory."""
-
-    block_rows: int
-    block_columns: int
-    column_major_scales: bool = False
-    packed_scales: bool = False
-    pitch_multiple: int = 1
-
-    def empty(self, x: Tensor, rows: int, columns: int) -> Quantized:
-        """Uninitialised data and scales on the device of `x`. Sizes may be symbolic."""
-        pitch = _ceil_div(columns, self.pitch_multiple) * self.pitch_multiple
-        data = x.new_empty_strided((rows, columns), (pitch, 1), dtype=torch.float8_e4m3fn)
-        height, width = _ceil_div(rows, self.block_rows), _ceil_div(columns, self.block_columns)
-        width, dtype = (_ceil_div(width, 4), torch.int32) if self.packed_scales else (width, torch.float32)
-        strides = (1, _ceil_div(height, 4) * 4) if self.column_major_scales else (width, 1)
-        return data, x.new_empty_strided((height, width), strides, dtype=dtype)
-
-
-TOKEN_FORMATS = Format(1, 128, True), Format(1, 128, True, pitch_multiple=_TMA_ALIGNMENT)
-BLOCK_FORMATS = Format(128, 128), Format(128, 128, pitch_multiple=_TMA_ALIGNMENT)
+_plans: dict[tuple[object, ...], Plan] = settings.plan_cache()
 
 
 def per_token_cast_to_fp8(
@@ -56,7 +45,7 @@ def per_token_cast_to_fp8(
     _check(op, "x", x, gran_k)
     if use_packed_ue8m0 and not use_ue8m0:
         raise CastError(f"{op}: `use_packed_ue8m0` keeps only exponents, so it needs `use_ue8m0=True`")
-    return _cast(op, x, use_ue8m0, Format(1, gran_k, bool(column_major_scales), bool(use_packed_ue8m0)))[0]
+    return _one_way(x, use_ue8m0, 1, gran_k, column_major_scales, use_packed_ue8m0)
 
 
 def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool = False, gran_k: int = 128) -> Quantized:
@@ -65,14 +54,13 @@ def per_channel_cast_to_fp8(x: Tensor, use_ue8m0: bool = False, gran_k: int = 12
     _check(op, "x", x, gran_k)
     if x.shape[0] % gran_k:
         raise CastError(f"{op}: `x` has {x.shape[0]} rows, but needs a multiple of `gran_k` = {gran_k}")
-    return _cast(op, x, use_ue8m0, Format(gran_k, 1))[0]
+    return _one_way(x, use_ue8m0, gran_k, 1)
 
 
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool = False, gran_k: int = 128) -> Quantized:
     """Quantises `x` [N, K] in blocks of `gran_k` x `gran_k`, and returns `(data, scales)`."""
-    op = "per_block_cast_to_fp8"
-    _check(op, "x", x, gran_k)
-    return _cast(op, x, use_ue8m0, Format(gran_k, gran_k))[0]
+    _check("per_block_cast_to_fp8", "x", x, gran_k)
+    return _one_way(x, use_ue8m0, gran_k, gran_k)
 
 
 def per_token_cast_to_fp8_and_transpose(x: Tensor, use_ue8m0: bool = False) -> tuple[Quantized, Quantized]:
@@ -80,10 +68,8 @@ def per_token_cast_to_fp8_and_transpose(x: Tensor, use_ue8m0: bool = False) -> t
 
     Both scale tensors are column-major, and the rows of the transposed data start at multiples of 16 bytes.
     """
-    op = "per_token_cast_to_fp8_and_transpose"
-    _check(op, "x", x)
-    straight, transposed = _cast(op, x, use_ue8m0, *TOKEN_FORMATS)
-    return straight, transposed
+    _check("per_token_cast_to_fp8_and_transpose", "x", x)
+    return _both_ways(x, use_ue8m0, square_blocks=False)
 
 
 def per_block_cast_to_fp8_and_transpose(w: Tensor, use_ue8m0: bool = False) -> tuple[Quantized, Quantized]:
@@ -91,10 +77,8 @@ def per_block_cast_to_fp8_and_transpose(w: Tensor, use_ue8m0: bool = False) -> t
 
     The rows of the transposed data start at multiples of 16 bytes.
     """
-    op = "per_block_cast_to_fp8_and_transpose"
-    _check(op, "w", w)
-    straight, transposed = _cast(op, w, use_ue8m0, *BLOCK_FORMATS)
-    return straight, transposed
+    _check("per_block_cast_to_fp8_and_transpose", "w", w)
+    return _both_ways(w, use_ue8m0, square_blocks=True)
 
 
 def _check(op: str, name: str, x: Tensor, gran_k: int = 128) -> None:
@@ -104,26 +88,145 @@ def _check(op: str, name: str, x: Tensor, gran_k: int = 128) -> None:
         raise TypeError(f"{op}: `gran_k` is a {type(gran_k).__name__}, but must be an int")
     if x.dim() != 2:
         raise CastError(f"{op}: `{name}` has shape {tuple(x.shape)}, but must be a matrix")
-    if x.dtype not in _DTYPES:
+    if x.dtype not in _CONFIGS:
         raise CastError(f"{op}: `{name}` is {x.dtype}, but must be torch.bfloat16, torch.float16 or torch.float32")
     if gran_k < 1:
         raise CastError(f"{op}: `gran_k` is {gran_k}, but must be positive")
 
 
-def _cast(op: str, x: Tensor, use_ue8m0: bool, *formats: Format) -> list[Quantized]:
-    """Quantises `x` in the first format, and `x.T` in the second if there is one."""
+def _one_way(
+    x: Tensor, use_ue8m0: bool, block_rows: int, block_columns: int, column_major: bool = False, packed: bool = False
+) -> Quantized:
+    cast = _cast.traced if torch.compiler.is_compiling() else _cast.eager
+    return cast(x, bool(use_ue8m0), block_rows, block_columns, bool(column_major), bool(packed))
+
+
+def _both_ways(x: Tensor, use_ue8m0: bool, square_blocks: bool) -> tuple[Quantized, Quantized]:
+    cast = _cast_and_transpose.traced if torch.compiler.is_compiling() else _cast_and_transpose.eager
+    data, scales, data_t, scales_t = cast(x, bool(use_ue8m0), square_blocks)
+    return (data, scales), (data_t, scales_t)
+
+
+class _Format(NamedTuple):
+    """The blocks of a quantised matrix, and how its two tensors lie in memory."""
+
+    block_rows: int
+    block_columns: int
+    column_major_scales: bool
+    packed_scales: bool = False
+    pitch_multiple: int = 1
+
+    def empty(self, x: Tensor, rows: int, columns: int) -> Quantized:
+        """Uninitialised data and scales on the device of `x`. Sizes may be symbolic."""
+        block_rows, block_columns, column_major, packed, multiple = self
+        pitch = (columns + multiple - 1) // multiple * multiple
+        data = x.new_empty_strided((rows, columns), (pitch, 1), dtype=torch.float8_e4m3fn)
+        height, width = (rows + block_rows - 1) // block_rows, (columns + block_columns - 1) // block_columns
+        width, dtype = ((width + 3) // 4, torch.int32) if packed else (width, torch.float32)
+        strides = (1, (height + 3) // 4 * 4) if column_major else (width, 1)
+        return data, x.new_empty_strided((height, width), strides, dtype=dtype)
+
+
+_TOKEN_FORMATS = _Format(1, 128, True), _Format(1, 128, True, pitch_multiple=_TMA_ALIGNMENT)
+_SQUARE_FORMATS = _Format(128, 128, False), _Format(128, 128, False, pitch_multiple=_TMA_ALIGNMENT)
+
+
+def _empty(
+    x: Tensor, use_ue8m0: bool, block_rows: int, block_columns: int, column_major: bool, packed: bool
+) -> Quantized:
+    return _Format(block_rows, block_columns, column_major, packed).empty(x, *x.shape)
+
+
+def _empty_pair(x: Tensor, use_ue8m0: bool, square_blocks: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    straight, transposed = _SQUARE_FORMATS if square_blocks else _TOKEN_FORMATS
     rows, columns = x.shape
-    results = [form.empty(x, *shape) for form, shape in zip(formats, ((rows, columns), (columns, rows)), strict=False)]
-    for form, source, result in zip(formats, (x, x.T), results, strict=False):
-        _run_reference(source, use_ue8m0, form, result)
-    return results
+    return straight.empty(x, rows, columns) + transposed.empty(x, columns, rows)
 
 
-def _run_reference(x: Tensor, use_ue8m0: bool, form: Format, result: Quantized) -> None:
-    data, scales = reference.cast_to_fp8(x, form.block_rows, form.block_columns, use_ue8m0)
-    result[0].copy_(data)
-    result[1].copy_(reference.pack_scales(scales) if form.packed_scales else scales)
+@operator("cast_to_fp8", fake=_empty)
+def _cast(
+    x: Tensor, use_ue8m0: bool, block_rows: int, block_columns: int, column_major: bool, packed: bool
+) -> tuple[Tensor, Tensor]:
+    form = _Format(block_rows, block_columns, column_major, packed)
+    outputs = form.empty(x, *x.shape)
+    _fill(x, use_ue8m0, (form,), outputs)
+    return outputs
 
 
-def _ceil_div(value: int, divisor: int) -> int:
-    return (value + divisor - 1) // divisor
+@operator("cast_to_fp8_and_transpose", fake=_empty_pair)
+def _cast_and_transpose(x: Tensor, use_ue8m0: bool, square_blocks: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    outputs = _empty_pair(x, use_ue8m0, square_blocks)
+    _fill(x, use_ue8m0, _SQUARE_FORMATS if square_blocks else _TOKEN_FORMATS, outputs)
+    return outputs
+
+
+def _fill(x: Tensor, use_ue8m0: bool, formats: tuple[_Format, ...], outputs: tuple[Tensor, ...]) -> None:
+    """Quantises `x` in the first format and `x.T` in the second, if any. `outputs` holds the data and scales of each."""
+    if not (device.runs_kernels("cast_to_fp8", x.device) and _fits_tiles(formats[0])):
+        for form, matrix, data, scales in zip(formats, (x, x.T), outputs[::2], outputs[1::2], strict=False):
+            values, factors = reference.cast_to_fp8(matrix, form.block_rows, form.block_columns, use_ue8m0)
+            data.copy_(values)
+            scales.copy_(reference.pack_scales(factors) if form.packed_scales else factors)
+        return
+
+    (rows, columns), (row_stride, column_stride) = x.shape, x.stride()
+    if rows == 0 or columns == 0:
+        return
+    # The kernel reads along rows. Given a column-major `x` it reads `x.T`, and its two outputs trade places.
+    flipped = row_stride == 1 and column_stride != 1
+    if flipped:
+        rows, columns, row_stride, column_stride = columns, rows, column_stride, row_stride
+
+    index = x.get_device()
+    key = index, x.dtype, use_ue8m0, formats, flipped
+    plan = _plans.get(key) or _plans.setdefault(key, _plan(*key))
+    tiles = -(-rows // TILE_SIZE) * -(-columns // TILE_SIZE)
+    arguments = [x.data_ptr(), rows, columns, row_stride, column_stride, tiles]
+    for output in outputs:
+        arguments += output.data_ptr(), *output.stride()
+    plan.launch(device.current_stream(index), *arguments)
+
+
+def _fits_tiles(form: _Format) -> bool:
+    length = max(form.block_rows, form.block_columns)
+    if length in BLOCK_LENGTHS:
+        return True
+    warnings.warn(
+        f"the FP8 casts have kernels for `gran_k` in {BLOCK_LENGTHS}, so {length} runs as slow plain PyTorch",
+        device.ReferenceWarning,
+        stacklevel=5,
+    )
+    return False
+
+
+def _plan(index: int, dtype: torch.dtype, use_ue8m0: bool, formats: tuple[_Format, ...], flipped: bool) -> Plan:
+    """The launch takes six arguments for the source, then the address and both strides of every output tensor."""
+    values: dict[str, int | Arg] = {
+        "source.address": Arg(0, multiple_of=dtype.itemsize),
+        "source.rows": Arg(1),
+        "source.columns": Arg(2),
+        "source.row_stride": Arg(3, times=dtype.itemsize),
+        "source.column_stride": Arg(4, times=dtype.itemsize),
+        "tile_counts.down": Arg(1, per=TILE_SIZE),
+        "tile_counts.across": Arg(2, per=TILE_SIZE),
+    }
+    for number, form in enumerate(formats):
+        data, pitch, _, scales, row_stride, column_stride = (Arg(6 * (number + 1) + offset) for offset in range(6))
+        transposed = flipped != (number == 1)
+        length, width = max(form.block_rows, form.block_columns), min(form.block_rows, form.block_columns)
+        # The kernel takes square blocks to run along the source's columns, which are the rows of a transposed output.
+        along_output_rows = transposed if length == width else form.block_rows == 1
+        output = {
+            "data.address": data,
+            "data.pitch": pitch,
+            "scales.address": scales,
+            "scales.line_stride": row_stride if along_output_rows else column_stride,
+            "scales.segment_stride": column_stride if along_output_rows else row_stride,
+            "scales.along_rows": along_output_rows != transposed,
+            "scales.length_log2": length.bit_length() - 1,
+            "scales.width_log2": width.bit_length() - 1,
+            "scales.power_of_two": use_ue8m0,
+            "scales.packed": form.packed_scales,
+        }
+        values |= {f"{'transposed' if transposed else 'straight'}.{path}": value for path, value in output.items()}
+    return make_plan(_CONFIGS[dtype].spec(), index, values, grid=(Arg(5),))
