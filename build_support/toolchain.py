@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def check_torch() -> None:
         raise BuildError(f"it runs on Linux only, and this is {sys.platform}")
     if importlib.util.find_spec("torch") is None:
         raise BuildError(f"{sys.executable} has no torch. Install torch first, or let `make demo` set everything up")
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # Nothing here needs it.
     import torch
 
     if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
@@ -56,7 +58,8 @@ def _cuda_include_candidates() -> Iterator[Path]:
     if nvcc := shutil.which("nvcc"):
         # Ask nvcc where its headers are. Its own path says nothing when it is a wrapper script.
         steps = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True)
-        yield from map(Path, re.findall(r'^#\$ INCLUDES="-I([^"]+)"', steps.stderr, re.MULTILINE))
+        if match := re.search(r'^#\$ INCLUDES="-I([^"]+)"', steps.stderr, re.MULTILINE):
+            yield Path(match[1]).resolve()
     for packages in sys.path:
         yield from sorted(Path(packages).absolute().glob("nvidia/cu*/include"))
     yield Path("/usr/local/cuda/include")
