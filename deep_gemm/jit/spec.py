@@ -25,7 +25,7 @@ class KernelSpec:
     @property
     def includes(self) -> tuple[str, ...]:
         """Every header that the generated source names."""
-        return (*self.headers, "deep_gemm/offsetof.cuh")
+        return ("deep_gemm/nvrtc.cuh", *self.headers)
 
     def source(self) -> str:
         facts = [

@@ -72,8 +72,8 @@ def install_command() -> str:
     """NVRTC and its headers, in a version that the driver runs. Unlike nvcc it needs no host compiler."""
     driver = driver_version()
     if driver and driver[0] == 12:
-        return "pip install " + " ".join(f"nvidia-cuda-{part}-cu12" for part in ("nvrtc", "runtime", "cccl", "nvcc"))
-    return "pip install " + " ".join(f"'nvidia-cuda-{part}==13.*'" for part in ("nvrtc", "runtime", "cccl", "crt"))
+        return "pip install nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12 nvidia-cuda-cccl-cu12"
+    return "pip install 'cuda-toolkit[nvrtc,cudart,cccl]'"
 
 
 def search(kind: str) -> Search:
@@ -133,7 +133,7 @@ def _nvrtc(path: Path) -> Toolchain:
     version = _usable_version((*processes.WORKER_COMMAND, "describe", str(path)))
     folders = [folder for folder in places.header_folders() if _cuda_major(folder) in (None, version[0])]
     includes = []
-    for header in "cuda_fp8.h", "cuda/std/cstdint", "nv/target", "crt/host_defines.h":
+    for header in "cuda_fp8.h", "cuda/std/cstdint", "nv/target":
         folder = next((folder for folder in folders if (folder / header).is_file()), None)
         if folder is None:
             raise _UnusableError(f"it needs CUDA {version[0]}'s header <{header}>, which is in no wheel or toolkit")
