@@ -102,8 +102,11 @@ def _one_way(
 
 
 def _both_ways(x: Tensor, use_ue8m0: bool, square_blocks: bool) -> tuple[Quantized, Quantized]:
-    cast = _cast_and_transpose.traced if torch.compiler.is_compiling() else _cast_and_transpose.eager
-    data, scales, data_t, scales_t = cast(x, bool(use_ue8m0), square_blocks)
+    # torch.compile specialises on whether a tensor is contiguous, so a pitch that is padded for some row counts and
+    # not for others would make it compile twice.
+    always_pad = torch.compiler.is_compiling()
+    cast = _cast_and_transpose.traced if always_pad else _cast_and_transpose.eager
+    data, scales, data_t, scales_t = cast(x, bool(use_ue8m0), square_blocks, always_pad)
     return (data, scales), (data_t, scales_t)
 
 
@@ -113,13 +116,11 @@ class _Format(NamedTuple):
     block_rows: int
     block_columns: int
     column_major_scales: bool
-    packed_scales: bool = False
-    pitch_multiple: int = 1
+    packed_scales: bool
 
-    def empty(self, x: Tensor, rows: int, columns: int) -> Quantized:
+    def empty(self, x: Tensor, rows: int, columns: int, pitch: int) -> Quantized:
         """Uninitialised data and scales on the device of `x`. Sizes may be symbolic."""
-        block_rows, block_columns, column_major, packed, multiple = self
-        pitch = (columns + multiple - 1) // multiple * multiple
+        block_rows, block_columns, column_major, packed = self
         data = x.new_empty_strided((rows, columns), (pitch, 1), dtype=torch.float8_e4m3fn)
         height, width = (rows + block_rows - 1) // block_rows, (columns + block_columns - 1) // block_columns
         width, dtype = ((width + 3) // 4, torch.int32) if packed else (width, torch.float32)
@@ -127,20 +128,22 @@ class _Format(NamedTuple):
         return data, x.new_empty_strided((height, width), strides, dtype=dtype)
 
 
-_TOKEN_FORMATS = _Format(1, 128, True), _Format(1, 128, True, pitch_multiple=_TMA_ALIGNMENT)
-_SQUARE_FORMATS = _Format(128, 128, False), _Format(128, 128, False, pitch_multiple=_TMA_ALIGNMENT)
+_TOKENS = _Format(1, 128, column_major_scales=True, packed_scales=False)
+_SQUARES = _Format(128, 128, column_major_scales=False, packed_scales=False)
 
 
 def _empty(
     x: Tensor, use_ue8m0: bool, block_rows: int, block_columns: int, column_major: bool, packed: bool
 ) -> Quantized:
-    return _Format(block_rows, block_columns, column_major, packed).empty(x, *x.shape)
-
-
-def _empty_pair(x: Tensor, use_ue8m0: bool, square_blocks: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    straight, transposed = _SQUARE_FORMATS if square_blocks else _TOKEN_FORMATS
     rows, columns = x.shape
-    return straight.empty(x, rows, columns) + transposed.empty(x, columns, rows)
+    return _Format(block_rows, block_columns, column_major, packed).empty(x, rows, columns, columns)
+
+
+def _empty_pair(x: Tensor, use_ue8m0: bool, square_blocks: bool, always_pad: bool) -> tuple[Tensor, ...]:
+    form = _SQUARES if square_blocks else _TOKENS
+    rows, columns = x.shape
+    pitch = (rows // TILE_SIZE + 1) * TILE_SIZE if always_pad else -(-rows // _TMA_ALIGNMENT) * _TMA_ALIGNMENT
+    return form.empty(x, rows, columns, columns) + form.empty(x, columns, rows, pitch)
 
 
 @operator("cast_to_fp8", fake=_empty)
@@ -148,22 +151,25 @@ def _cast(
     x: Tensor, use_ue8m0: bool, block_rows: int, block_columns: int, column_major: bool, packed: bool
 ) -> tuple[Tensor, Tensor]:
     form = _Format(block_rows, block_columns, column_major, packed)
-    outputs = form.empty(x, *x.shape)
-    _fill(x, use_ue8m0, (form,), outputs)
+    rows, columns = x.shape
+    outputs = form.empty(x, rows, columns, columns)
+    _fill(x, use_ue8m0, form, outputs)
     return outputs
 
 
 @operator("cast_to_fp8_and_transpose", fake=_empty_pair)
-def _cast_and_transpose(x: Tensor, use_ue8m0: bool, square_blocks: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    outputs = _empty_pair(x, use_ue8m0, square_blocks)
-    _fill(x, use_ue8m0, _SQUARE_FORMATS if square_blocks else _TOKEN_FORMATS, outputs)
-    return outputs
+def _cast_and_transpose(
+    x: Tensor, use_ue8m0: bool, square_blocks: bool, always_pad: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    data, scales, data_t, scales_t = outputs = _empty_pair(x, use_ue8m0, square_blocks, always_pad)
+    _fill(x, use_ue8m0, _SQUARES if square_blocks else _TOKENS, outputs)
+    return data, scales, data_t, scales_t
 
 
-def _fill(x: Tensor, use_ue8m0: bool, formats: tuple[_Format, ...], outputs: tuple[Tensor, ...]) -> None:
-    """Quantises `x` in the first format and `x.T` in the second, if any. `outputs` holds the data and scales of each."""
-    if not (device.runs_kernels("cast_to_fp8", x.device) and _fits_tiles(formats[0])):
-        for form, matrix, data, scales in zip(formats, (x, x.T), outputs[::2], outputs[1::2], strict=False):
+def _fill(x: Tensor, use_ue8m0: bool, form: _Format, outputs: tuple[Tensor, ...]) -> None:
+    """`outputs` holds the data and scales of `x`, and then those of `x.T` if they are wanted."""
+    if not (device.runs_kernels("cast_to_fp8", x.device) and _fits_tiles(form)):
+        for matrix, data, scales in zip((x, x.T), outputs[::2], outputs[1::2], strict=False):
             values, factors = reference.cast_to_fp8(matrix, form.block_rows, form.block_columns, use_ue8m0)
             data.copy_(values)
             scales.copy_(reference.pack_scales(factors) if form.packed_scales else factors)
@@ -178,7 +184,7 @@ def _fill(x: Tensor, use_ue8m0: bool, formats: tuple[_Format, ...], outputs: tup
         rows, columns, row_stride, column_stride = columns, rows, column_stride, row_stride
 
     index = x.get_device()
-    key = index, x.dtype, use_ue8m0, formats, flipped
+    key = index, x.dtype, use_ue8m0, form, len(outputs) // 2, flipped
     plan = _plans.get(key) or _plans.setdefault(key, _plan(*key))
     tiles = -(-rows // TILE_SIZE) * -(-columns // TILE_SIZE)
     arguments = [x.data_ptr(), rows, columns, row_stride, column_stride, tiles]
@@ -199,7 +205,7 @@ def _fits_tiles(form: _Format) -> bool:
     return False
 
 
-def _plan(index: int, dtype: torch.dtype, use_ue8m0: bool, formats: tuple[_Format, ...], flipped: bool) -> Plan:
+def _plan(index: int, dtype: torch.dtype, use_ue8m0: bool, form: _Format, casts: int, flipped: bool) -> Plan:
     """The launch takes six arguments for the source, then the address and both strides of every output tensor."""
     values: dict[str, int | Arg] = {
         "source.address": Arg(0, multiple_of=dtype.itemsize),
@@ -210,10 +216,10 @@ def _plan(index: int, dtype: torch.dtype, use_ue8m0: bool, formats: tuple[_Forma
         "tile_counts.down": Arg(1, per=TILE_SIZE),
         "tile_counts.across": Arg(2, per=TILE_SIZE),
     }
-    for number, form in enumerate(formats):
+    length, width = max(form.block_rows, form.block_columns), min(form.block_rows, form.block_columns)
+    for number in range(casts):
         data, pitch, _, scales, row_stride, column_stride = (Arg(6 * (number + 1) + offset) for offset in range(6))
         transposed = flipped != (number == 1)
-        length, width = max(form.block_rows, form.block_columns), min(form.block_rows, form.block_columns)
         # The kernel takes square blocks to run along the source's columns, which are the rows of a transposed output.
         along_output_rows = transposed if length == width else form.block_rows == 1
         output = {
