@@ -1,4 +1,4 @@
-"""What an operation needs to know of its tensors' device: whether kernels run there, on what stream and how many SMs."""
+"""What an operation must know of its device: whether kernels run there, on which stream and on how many SMs."""
 
 from __future__ import annotations
 

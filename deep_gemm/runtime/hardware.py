@@ -27,6 +27,6 @@ def gpu(index: int) -> Gpu:
 
 def current_gpu(*, start_cuda: bool) -> Gpu | None:
     """None if there is no GPU, or if CUDA has not started and `start_cuda` is false."""
-    if torch.cuda.is_initialized() or (start_cuda and torch.cuda.is_available()):  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized() or (start_cuda and torch.cuda.is_available()):
         return gpu(torch.cuda.current_device())
     return None

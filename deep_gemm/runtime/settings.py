@@ -32,7 +32,7 @@ _tc_util = 0
 _deterministic = False
 _plan_caches: list[dict[Any, Any]] = []
 
-# `os.environ.get` takes a microsecond to miss; the dict behind it takes a twentieth of that.
+# `os.environ.get` is slow to miss, since it raises and catches KeyError; the dict behind it is not.
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 _torch_is_deterministic = torch._C._get_deterministic_algorithms
 
@@ -42,8 +42,15 @@ def plan_cache() -> dict[Any, Any]:
 
     Keys must hold `num_sms`, `alignment` and `batch_invariant()` themselves, where the plan depends on them.
     """
-    _plan_caches.append(cache := {})
+    cache: dict[Any, Any] = {}
+    _plan_caches.append(cache)
     return cache
+
+
+def forget_plans() -> None:
+    """Empties every `plan_cache()`. The kernels stay loaded."""
+    for cache in _plan_caches:
+        cache.clear()
 
 
 def batch_invariant() -> bool:
@@ -76,7 +83,8 @@ def set_pdl(new_enable_pdl: bool) -> None:
     """Turns programmatic dependent launch, which lets a kernel set itself up while the last one ends, on or off."""
     global pdl
     old, pdl = pdl, _flag("set_pdl", new_enable_pdl)
-    _forget_plans_if(pdl != old)
+    if pdl != old:
+        forget_plans()
 
 
 def get_pdl() -> bool:
@@ -117,7 +125,8 @@ def set_ignore_compile_dims(new_value: bool) -> None:
     """A tuning hint: disregard the `compiled_dims` of every call."""
     global ignore_compile_dims
     old, ignore_compile_dims = ignore_compile_dims, _flag("set_ignore_compile_dims", new_value)
-    _forget_plans_if(ignore_compile_dims != old)
+    if ignore_compile_dims != old:
+        forget_plans()
 
 
 def set_block_size_multiple_of(new_value: int | tuple[int, int]) -> None:
@@ -128,7 +137,8 @@ def set_block_size_multiple_of(new_value: int | tuple[int, int]) -> None:
         raise TypeError(f"set_block_size_multiple_of was given {new_value!r}, but needs an integer or a pair of them")
     m, n = (_integer("set_block_size_multiple_of", side, 1, 2**31 - 1) for side in pair)
     old, block_size_multiple_of = block_size_multiple_of, (m, n)
-    _forget_plans_if(block_size_multiple_of != old)
+    if block_size_multiple_of != old:
+        forget_plans()
 
 
 def set_compile_mode(new_compile_mode: int) -> None:
@@ -150,12 +160,6 @@ def use_deterministic_algorithms(enabled: bool) -> None:
 def get_deterministic_algorithms() -> bool:
     """What `use_deterministic_algorithms` was last given."""
     return _deterministic
-
-
-def _forget_plans_if(changed: bool) -> None:
-    if changed:
-        for cache in _plan_caches:
-            cache.clear()
 
 
 def _integer(setter: str, value: int, low: int, high: int) -> int:
