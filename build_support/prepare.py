@@ -42,7 +42,7 @@ def main(extras: Sequence[str]) -> None:
     wanted = BUILD_TOOLS + requirements(extras)
     if toolchain.find_cuda_include() is None:
         wanted.append("cuda-toolkit[cudart]")
-    if subprocess.run([*PIP, "install", "--quiet", "--retries=0", *wanted]).returncode == 0:
+    if subprocess.run([*PIP, "install", "--quiet", "--retries=1", *wanted]).returncode == 0:
         return
     if missing := [name for name in ("setuptools", "tqdm") if importlib.util.find_spec(name) is None]:
         raise BuildError(f"pip could not install {' and '.join(missing)}")
