@@ -1,0 +1,77 @@
+// Barriers in shared memory, and a position in a ring of buffers that they guard.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <deep_gemm/common.cuh>
+
+namespace deep_gemm {
+
+// CUTLASS's wrappers order the hardware but not the compiler, which could move plain accesses across them.
+DG_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
+
+// A phase completes when the set number of arrivals, and all the bytes they announced, have come.
+struct Barrier {
+    using Impl = cutlass::arch::ClusterTransactionBarrier;
+
+    uint64_t state;
+
+    DG_DEVICE void init(int arrivals) { Impl::init(&state, arrivals); }
+
+    DG_DEVICE void wait(uint32_t phase) {
+        Impl::wait(&state, phase);
+        compiler_fence();
+    }
+
+    DG_DEVICE void arrive() {
+        compiler_fence();
+        Impl::arrive(&state);
+    }
+
+    DG_DEVICE void arrive_expecting(uint32_t bytes) {
+        compiler_fence();
+        Impl::arrive_and_expect_tx(&state, bytes);
+    }
+
+    // Arrives on this barrier's twin in another CTA of the cluster.
+    DG_DEVICE void arrive_at(int rank, bool enabled) {
+        compiler_fence();
+        Impl::arrive(&state, rank, enabled);
+    }
+
+    // Keeps the phase open until this thread's earlier `copy_async` calls have landed.
+    DG_DEVICE void hold_for_async_copies() { cutlass::arch::cpasync_barrier_arrive(&state); }
+};
+
+// Writers wait on `empty` and signal `full`; readers do the opposite.
+struct StageBarriers {
+    Barrier full, empty;
+
+    DG_DEVICE void init(int writers, int readers) {
+        full.init(writers);
+        empty.init(readers);
+    }
+};
+
+struct RingCursor {
+    uint32_t stage = 0, phase = 0;
+
+    DG_DEVICE void wait_until_full(StageBarriers* ring) const { ring[stage].full.wait(phase); }
+
+    // Passes at once on the first lap: a new barrier counts the phase before its first as complete.
+    DG_DEVICE void wait_until_empty(StageBarriers* ring) const { ring[stage].empty.wait(phase ^ 1); }
+
+    DG_DEVICE void advance(uint32_t stages) {
+        if (++stage == stages) stage = 0, phase ^= 1;
+    }
+};
+
+// Makes freshly initialised barriers visible to this CTA and its copy engine. In a cluster it also tells the peers,
+// and a thread calls `cute::cluster_wait` once before it first touches one of them.
+DG_DEVICE void publish_barriers(bool in_cluster) {
+    cutlass::arch::fence_barrier_init();
+    __syncthreads();
+    if (in_cluster) cute::cluster_arrive_relaxed();
+}
+
+}  // namespace deep_gemm

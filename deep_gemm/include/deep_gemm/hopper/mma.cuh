@@ -1,0 +1,78 @@
+// Warpgroup MMA on tiles in shared memory whose rows are 128 bytes of K, under the 128-byte swizzle.
+#pragma once
+
+#include <deep_gemm/common.cuh>
+// The extended shapes need the definitions of the basic ones.
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+
+namespace deep_gemm {
+
+constexpr int kBlockK = 128;   // FP8 values of K that share a scale, and bytes in a tile's row.
+constexpr int kSlabRows = 64;  // Rows of one MMA. Each of the warpgroup's four warps holds 16.
+constexpr int kWarpRows = 16;
+
+template <int kColumns>
+struct Fp8Atom;
+
+#define DG_FP8_ATOM(N) \
+    template <>        \
+    struct Fp8Atom<N> : cute::SM90::GMMA::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};
+// clang-format off
+DG_FP8_ATOM(8) DG_FP8_ATOM(16) DG_FP8_ATOM(24) DG_FP8_ATOM(32) DG_FP8_ATOM(48) DG_FP8_ATOM(64) DG_FP8_ATOM(80)
+DG_FP8_ATOM(96) DG_FP8_ATOM(112) DG_FP8_ATOM(128) DG_FP8_ATOM(144) DG_FP8_ATOM(160) DG_FP8_ATOM(176) DG_FP8_ATOM(192)
+#undef DG_FP8_ATOM
+
+// Where a tile starts, in the form that the MMA takes: 16-byte units within this CTA's shared memory.
+struct TileAddress {
+    // clang-format on
+    uint32_t units;
+
+    DG_DEVICE static TileAddress of(const void* tile) {
+        return {uniform(cute::cast_smem_ptr_to_uint(tile) % (1 << 18) / 16)};
+    }
+
+    DG_DEVICE TileAddress plus_rows(uint32_t rows) const { return {units + rows * (kBlockK / 16)}; }
+
+    DG_DEVICE uint64_t descriptor(int byte_in_row) const {
+        constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = uint64_t(8 * kBlockK / 16) << 32;
+        return kSwizzle128 | kEightRowStride | (units + byte_in_row / 16);
+    }
+};
+
+// A warpgroup's 64 x kColumns FP32 results. In a warp's 16 rows, lane l holds value i at
+// row l / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (l % 4) + i % 2.
+template <int kColumns>
+struct Accumulator {
+    static constexpr int kValues = kColumns / 2;
+
+    float values[kValues];
+
+    DG_DEVICE float& operator[](int i) { return values[i]; }
+
+    // The values that this lane holds of columns 8 * index to 8 * index + 7.
+    DG_DEVICE float4 fragment(int index) const {
+        return {values[4 * index], values[4 * index + 1], values[4 * index + 2], values[4 * index + 3]};
+    }
+
+    // The MMA writes these registers behind the compiler's back: no access may move across this point.
+    DG_DEVICE void pin() {
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) cute::warpgroup_fence_operand(values[i]);
+    }
+
+    // Starts `this = a @ b.T` for one block of K, between `warpgroup_arrive` and `warpgroup_commit_batch`.
+    DG_DEVICE void multiply(TileAddress a, TileAddress b) {
+#pragma unroll
+        for (int k = 0; k < kBlockK; k += 32)
+            issue(a.descriptor(k), b.descriptor(k), k > 0, cute::make_int_sequence<kValues>{});
+    }
+
+private:
+    template <int... kIndex>
+    DG_DEVICE void issue(uint64_t a, uint64_t b, bool add, cute::int_sequence<kIndex...>) {
+        Fp8Atom<kColumns>::fma(a, b, values[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
+    }
+};
+
+}  // namespace deep_gemm
