@@ -1,0 +1,70 @@
+"""Watching and delaying the work that a call puts on the GPU."""
+
+import ctypes
+
+import torch
+
+_KERNEL_NODE = 0
+
+
+class _KernelNodeParams(ctypes.Structure):
+    """The driver's CUDA_KERNEL_NODE_PARAMS_v2."""
+
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("other_pointers", ctypes.c_void_p * 4),
+    )
+
+
+def captured(call):
+    """A CUDA graph of the call. Capture fails if the call synchronises."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph
+
+
+def launches(call):
+    """The number of thread blocks in each kernel that the call would launch, and None for a copy or a fill.
+
+    This reads a graph while it is being captured. A profiler starts slowly, and cannot run under compute-sanitizer.
+    """
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        call()
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
+        _driver("cuStreamGetCaptureInfo_v3", stream, ctypes.byref(status), None, ctypes.byref(graph), None, None, None)
+        _driver("cuGraphGetNodes", graph, None, ctypes.byref(count))
+        nodes = (ctypes.c_void_p * count.value)()
+        if count.value:
+            _driver("cuGraphGetNodes", graph, nodes, ctypes.byref(count))
+        return [_thread_blocks(ctypes.c_void_p(node)) for node in nodes]
+
+
+def allocations(call):
+    """How many times the call asks torch for GPU memory."""
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    call()
+    return torch.cuda.memory_stats()["allocation.all.allocated"] - before
+
+
+def stall():
+    """Hold the current stream for about two milliseconds, so that the next few launches run back to back."""
+    torch.cuda._sleep(3_000_000)
+
+
+def _thread_blocks(node):
+    kind, params = ctypes.c_int(), _KernelNodeParams()
+    _driver("cuGraphNodeGetType", node, ctypes.byref(kind))
+    if kind.value != _KERNEL_NODE:
+        return None
+    _driver("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(params))
+    return params.grid[0] * params.grid[1] * params.grid[2]
+
+
+def _driver(name, *arguments):
+    status = getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments)
+    assert status == 0, f"{name} returned CUDA error {status}"
