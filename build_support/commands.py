@@ -3,8 +3,8 @@
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from setuptools import Extension
@@ -19,8 +19,7 @@ def launcher_extension() -> Extension:
     """`deep_gemm._C`. It links to neither torch nor CUDA, so one build serves every torch and imports anywhere."""
     # CUDAExtension raises under a CPU-only torch, and where no toolkit is installed.
     has_toolkit = torch.version.cuda and cpp_extension.CUDA_HOME
-    make_extension: Callable[..., Extension]
-    make_extension = cpp_extension.CUDAExtension if has_toolkit else cpp_extension.CppExtension
+    make_extension: Any = cpp_extension.CUDAExtension if has_toolkit else cpp_extension.CppExtension
     optimization = ["-O0", "-g", "-UNDEBUG"] if os.environ.get("DEBUG") == "1" else ["-O2", "-g0"]
     extension = make_extension(
         "deep_gemm._C",
