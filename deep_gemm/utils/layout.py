@@ -1,0 +1,102 @@
+"""The layout in which the kernels read scales fastest, and the alignment of groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deep_gemm.errors import InputError
+from deep_gemm.kernels.arithmetic import align, ceil_div
+from deep_gemm.runtime.settings import (
+    get_mk_alignment_for_contiguous_layout,
+    get_theoretical_mk_alignment_for_contiguous_layout,
+    set_mk_alignment_for_contiguous_layout,
+)
+
+__all__ = [
+    "get_col_major_tma_aligned_tensor",
+    "get_k_alignment_for_contiguous_layout",
+    "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_tensor",
+    "get_theoretical_mk_alignment_for_contiguous_layout",
+    "get_tma_aligned_size",
+    "set_mk_alignment_for_contiguous_layout",
+    "transform_sf_into_required_layout",
+]
+
+_TMA_ALIGNMENT = 16  # Bytes.
+
+
+def get_tma_aligned_size(x: int, element_size: int) -> int:
+    """The least count of at least `x` elements that fills a multiple of 16 bytes."""
+    if element_size < 1 or _TMA_ALIGNMENT % element_size:
+        raise InputError(f"get_tma_aligned_size: `element_size` is {element_size}, but must divide {_TMA_ALIGNMENT}")
+    return align(x, _TMA_ALIGNMENT // element_size)
+
+
+def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
+    """FP32 scales [rows, blocks] or [groups, rows, blocks], column-major, each column padded to 16 bytes.
+
+    Returns `sf` itself if it is already so.
+    """
+    op = "get_mn_major_tma_aligned_tensor"
+    _check_scales(op, sf)
+    if sf.dim() not in (2, 3):
+        raise InputError(f"{op}: `sf` has shape {tuple(sf.shape)}, but must have 2 or 3 dimensions")
+    pitch = get_tma_aligned_size(sf.shape[-2], sf.element_size())
+    strides = (sf.shape[-1] * pitch, 1, pitch)[-sf.dim() :]
+    if sf.stride() == strides:
+        return sf
+    return sf.new_empty_strided(sf.shape, strides).copy_(sf)
+
+
+def transform_sf_into_required_layout(
+    sf: Tensor,
+    mn: int,
+    k: int,
+    recipe: Sequence[int],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+    psum_layout: Tensor | None = None,
+) -> Tensor:
+    """Checks the scales of an `mn` x `k` operand. Per-row scales come back column-major, and block scales unchanged.
+
+    `recipe` is this operand's block, or the whole product's `(m, n, k)` with `is_sfa` saying whether it is `a`. The
+    last two arguments concern packed scales, which Hopper does not use.
+    """
+    op = "transform_sf_into_required_layout"
+    _check_scales(op, sf)
+    if len(recipe) != (2 if is_sfa is None else 3) or min(recipe) < 1:
+        raise InputError(
+            f"{op}: `recipe` is {tuple(recipe)} and `is_sfa` is {is_sfa}, "
+            "but it needs three positive sizes with `is_sfa`, or two without"
+        )
+    block_rows, block_k = recipe[0 if is_sfa else -2], recipe[-1]
+    groups = () if num_groups is None else (num_groups,)
+    expected = (*groups, ceil_div(mn, block_rows), ceil_div(k, block_k))
+    if sf.shape != expected:
+        raise InputError(
+            f"{op}: `sf` has shape {tuple(sf.shape)}, "
+            f"but a {mn}x{k} operand in {block_rows}x{block_k} blocks needs {expected}"
+        )
+    return get_mn_major_tma_aligned_tensor(sf) if block_rows == 1 else sf
+
+
+def get_col_major_tma_aligned_tensor(x: Tensor) -> Tensor:
+    """DeepGEMM 1.x's name for `get_mn_major_tma_aligned_tensor`."""
+    return get_mn_major_tma_aligned_tensor(x)
+
+
+get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+
+
+def _check_scales(op: str, sf: Tensor) -> None:
+    if not isinstance(sf, Tensor):
+        raise TypeError(f"{op}: `sf` is a {type(sf).__name__}, but must be a tensor")
+    if sf.dtype != torch.float32:
+        raise InputError(f"{op}: `sf` is {sf.dtype}, but must be torch.float32")
