@@ -17,6 +17,7 @@ from deep_gemm.ops.quantize import (
 )
 from deep_gemm.reference import quantize as reference
 from deep_gemm.runtime.device import ReferenceWarning
+from tests.stub_driver import STREAM, fake_hopper
 from tests.support.checks import assert_same_bits
 from tests.support.gpu import captured, launches
 from tests.support.tensors import LAYOUTS, align, bits, laid_out
@@ -226,6 +227,47 @@ def test_one_graph_serves_many_row_counts():
                 assert_same_bits(got, expected)
 
 
+def test_one_kernel_serves_every_cast_and_shape():
+    with fake_hopper() as driver:
+        for cast in CASTS + PAIR_CASTS:
+            for rows in (0, 128, 384):
+                cast(matrix(rows, 130))
+        assert driver.loads == ["cast_bf16_to_fp8"]
+        assert [(launch.grid, launch.stream) for launch in driver.launches] == [
+            ((2, 1, 1), STREAM),
+            ((6, 1, 1), STREAM),
+        ] * 5
+
+
+def test_a_column_major_input_is_read_along_its_columns():
+    x = matrix(200, 130, torch.float32).T
+    with fake_hopper() as driver:
+        (data, scales), (data_t, _) = per_token_cast_to_fp8_and_transpose(x)
+        (launch,) = driver.launches
+    expected = {
+        "source.address": x.data_ptr(),
+        "source.rows": 200,
+        "source.row_stride": 130 * 4,
+        "source.column_stride": 4,
+        "straight.data.address": data_t.data_ptr(),
+        "straight.data.pitch": 144,
+        "straight.scales.along_rows": 1,
+        "transposed.data.address": data.data_ptr(),
+        "transposed.data.pitch": 200,
+        "transposed.scales.address": scales.data_ptr(),
+        "transposed.scales.along_rows": 0,
+        "transposed.scales.line_stride": 1,
+        "transposed.scales.segment_stride": 132,
+    }
+    assert {path: launch[path] for path in expected} == expected
+
+
+def test_blocks_without_a_kernel_warn():
+    with fake_hopper() as driver, pytest.warns(ReferenceWarning, match="256 runs as slow plain PyTorch"):
+        per_token_cast_to_fp8(matrix(4, 512), False, 256)
+    assert driver.launches == []
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("cast", CASTS + PAIR_CASTS)
 def test_each_cast_is_one_kernel(cast):
@@ -261,9 +303,3 @@ def test_more_than_2_to_the_31_elements():
     assert_quantized((data[2**16 :], scales[2**16 :]), tail, 1, 128)
     assert_quantized((data_t[:, 2**16 :], scales_t[:, 2**16 // 128 :]), tail.T, 1, 128)
     assert not bits(data[: 2**16]).any()
-
-
-@pytest.mark.gpu
-def test_blocks_without_a_kernel_warn():
-    with pytest.warns(ReferenceWarning, match="256 runs as slow plain PyTorch"):
-        per_token_cast_to_fp8(matrix(4, 512).cuda(), False, 256)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deep_gemm.kernels.arithmetic import align, ceil_div
 from deep_gemm.kernels.quantize import BLOCK_LENGTHS, QuantizeConfig
 from deep_gemm.kernels.tiles import TILE_SIZE
 from deep_gemm.ops.library import operator
@@ -122,9 +123,9 @@ class _Format(NamedTuple):
         """Uninitialised data and scales on the device of `x`. Sizes may be symbolic."""
         block_rows, block_columns, column_major, packed = self
         data = x.new_empty_strided((rows, columns), (pitch, 1), dtype=torch.float8_e4m3fn)
-        height, width = (rows + block_rows - 1) // block_rows, (columns + block_columns - 1) // block_columns
-        width, dtype = ((width + 3) // 4, torch.int32) if packed else (width, torch.float32)
-        strides = (1, (height + 3) // 4 * 4) if column_major else (width, 1)
+        height, width = ceil_div(rows, block_rows), ceil_div(columns, block_columns)
+        width, dtype = (ceil_div(width, 4), torch.int32) if packed else (width, torch.float32)
+        strides = (1, align(height, 4)) if column_major else (width, 1)
         return data, x.new_empty_strided((height, width), strides, dtype=dtype)
 
 
@@ -142,7 +143,7 @@ def _empty(
 def _empty_pair(x: Tensor, use_ue8m0: bool, square_blocks: bool, always_pad: bool) -> tuple[Tensor, ...]:
     form = _SQUARES if square_blocks else _TOKENS
     rows, columns = x.shape
-    pitch = (rows // TILE_SIZE + 1) * TILE_SIZE if always_pad else -(-rows // _TMA_ALIGNMENT) * _TMA_ALIGNMENT
+    pitch = align(rows + 1, TILE_SIZE) if always_pad else align(rows, _TMA_ALIGNMENT)
     return form.empty(x, rows, columns, columns) + form.empty(x, columns, rows, pitch)
 
 
@@ -183,10 +184,10 @@ def _fill(x: Tensor, use_ue8m0: bool, form: _Format, outputs: tuple[Tensor, ...]
     if flipped:
         rows, columns, row_stride, column_stride = columns, rows, column_stride, row_stride
 
-    index = x.get_device()
+    index = x.device.index or 0
     key = index, x.dtype, use_ue8m0, form, len(outputs) // 2, flipped
     plan = _plans.get(key) or _plans.setdefault(key, _plan(*key))
-    tiles = -(-rows // TILE_SIZE) * -(-columns // TILE_SIZE)
+    tiles = ceil_div(rows, TILE_SIZE) * ceil_div(columns, TILE_SIZE)
     arguments = [x.data_ptr(), rows, columns, row_stride, column_stride, tiles]
     for output in outputs:
         arguments += output.data_ptr(), *output.stride()
@@ -222,7 +223,7 @@ def _plan(index: int, dtype: torch.dtype, use_ue8m0: bool, form: _Format, casts:
         transposed = flipped != (number == 1)
         # The kernel takes square blocks to run along the source's columns, which are the rows of a transposed output.
         along_output_rows = transposed if length == width else form.block_rows == 1
-        output = {
+        output: dict[str, int | Arg] = {
             "data.address": data,
             "data.pitch": pitch,
             "scales.address": scales,

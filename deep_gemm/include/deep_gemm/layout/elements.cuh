@@ -16,7 +16,10 @@ struct Bf16Words {
         return a;
     }
     static DG_DEVICE float element(uint32_t word, int index) {
-        return __uint_as_float(index == 0 ? word << 16 : word & 0xffff0000);
+        // Volatile, or the compiler widens a whole patch ahead of its use and runs out of registers.
+        if (index == 0) asm volatile("shl.b32 %0, %0, 16;" : "+r"(word));
+        if (index == 1) asm volatile("and.b32 %0, %0, 0xffff0000;" : "+r"(word));
+        return __uint_as_float(word);
     }
 };
 

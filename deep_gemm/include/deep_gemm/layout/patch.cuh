@@ -29,6 +29,7 @@ struct Patch {
         if (rows <= 0 || columns <= 0) return;
 
         const uint8_t* corner = tile.address + top * tile.row_stride + left * tile.column_stride;
+        __builtin_assume(__isGlobal(corner));
         const bool dense = tile.column_stride == sizeof(Bits);
         if (dense && columns >= kColumns && rows_are_aligned(corner, tile.row_stride)) {
             load_aligned(corner, tile.row_stride, rows);
