@@ -24,28 +24,34 @@ def nvcc_candidates() -> Iterator[tuple[str, Path | None]]:
     on_path = shutil.which("nvcc")
     yield "PATH", Path(on_path).absolute() if on_path else None
     # The CUDA 12 wheel of this name has ptxas but no nvcc.
-    in_wheels = [wheel / "bin" / "nvcc" for wheel in _wheels() if (wheel / "bin" / "nvcc").is_file()]
-    yield from (("NVIDIA's wheels", nvcc) for nvcc in in_wheels or [None])
+    in_wheels = [wheel / "bin" / "nvcc" for wheel in wheel_folders() if (wheel / "bin" / "nvcc").is_file()]
+    yield from _each("NVIDIA's wheels", in_wheels)
     yield "the system's toolkit", SYSTEM_TOOLKIT / "bin" / "nvcc"
 
 
 def nvrtc_candidates() -> Iterator[tuple[str, Path | None]]:
     """Wheels come first, since the one that torch brings suits the driver that torch runs on."""
-    for place, roots in ("NVIDIA's wheels", _wheels()), ("a toolkit", _toolkits()):
+    for place, roots in ("NVIDIA's wheels", wheel_folders()), ("a toolkit", _toolkits()):
         libraries = [path for root in roots for path in sorted(root.glob("lib*/libnvrtc.so.[0-9][0-9]"), reverse=True)]
-        yield from ((place, library) for library in libraries or [None])
+        yield from _each(place, libraries)
 
 
 def header_folders() -> list[Path]:
     """CUDA 13 keeps CCCL in a folder of its own, and conda keeps all headers under `targets`."""
     patterns = "include", "include/cccl", "targets/*/include", "targets/*/include/cccl"
-    return [folder for root in [*_wheels(), *_toolkits()] for pattern in patterns for folder in root.glob(pattern)]
+    return [
+        folder for root in [*wheel_folders(), *_toolkits()] for pattern in patterns for folder in root.glob(pattern)
+    ]
 
 
 def find_tool(name: str) -> str | None:
     """A program of the CUDA toolkit, such as cuobjdump."""
-    folders = [os.environ.get("PATH", ""), *(str(root / "bin") for root in [*_toolkits(), *_wheels()])]
+    folders = [os.environ.get("PATH", ""), *(str(root / "bin") for root in [*_toolkits(), *wheel_folders()])]
     return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def _each(place: str, paths: list[Path]) -> list[tuple[str, Path | None]]:
+    return [(place, path) for path in paths] or [(place, None)]
 
 
 def _named_toolkits() -> list[tuple[str, Path]]:
@@ -57,7 +63,7 @@ def _toolkits() -> list[Path]:
     return [*(toolkit for _, toolkit in _named_toolkits()), Path(sys.prefix), SYSTEM_TOOLKIT]
 
 
-def _wheels() -> list[Path]:
+def wheel_folders() -> list[Path]:
     """`nvidia/cu13`, or CUDA 12's `nvidia/cuda_*`, on the import path. Resolving links would leave the environment."""
     folders = [Path(entry).absolute() / "nvidia" for entry in sys.path if entry]
     return [wheel for folder in folders for pattern in ("cu[0-9]*", "cuda_*") for wheel in sorted(folder.glob(pattern))]

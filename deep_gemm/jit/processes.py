@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 WORKER_COMMAND = (sys.executable, "-S", "-B", str(Path(__file__).absolute().with_name("worker.py")))
 
 # One worker stays, with its precompiled headers. Those that a burst of compiles added give their memory back.
-_SPARE_IDLE_SECONDS = 30
+SPARE_IDLE_SECONDS = 30
 _PROBE_SECONDS = 60
 
 # A fork waits for this lock. Otherwise its child could inherit a pipe that `Popen` is waiting to see closed.
@@ -31,7 +31,7 @@ _exiting = False
 
 
 class _Worker:
-    def __init__(self, idle_seconds: int) -> None:
+    def __init__(self, idle_seconds: float) -> None:
         self.busy = True
         self.connection, theirs = Pipe()
         with theirs:
@@ -109,7 +109,7 @@ def _take_worker(reuse: bool) -> _Worker:
             if reuse and not worker.busy:
                 worker.busy = True
                 return worker
-        _workers.append(_Worker(_SPARE_IDLE_SECONDS if any(worker.stays for worker in _workers) else 0))
+        _workers.append(_Worker(SPARE_IDLE_SECONDS if any(worker.stays for worker in _workers) else 0))
         return _workers[-1]
 
 

@@ -91,28 +91,30 @@ def read_only_stores() -> list[Store]:
 
 
 def writable_store() -> Store | None:
-    """The cache, or None when no folder is named and the default one cannot be trusted."""
-    if folder := os.environ.get("DG_JIT_CACHE_DIR"):
-        return Store(_absolute(folder))
-    if problem := default_folder_problem():
-        environment.warn_once(f"{problem}, so kernels are not cached. Set DG_JIT_CACHE_DIR to a folder that you trust")
+    """The cache, or None when there is a `cache_problem`."""
+    if problem := cache_problem():
+        environment.warn_once(problem)
         return None
-    return Store(Path.home() / ".deep_gemm", root_mode=0o700)
+    folder = os.environ.get("DG_JIT_CACHE_DIR")
+    return Store(_absolute(folder)) if folder else Store(Path.home() / ".deep_gemm", root_mode=0o700)
 
 
-def default_folder_problem() -> str | None:
+def cache_problem() -> str | None:
     """Entries are executable code, so a folder that nobody chose must be one that no stranger can fill."""
+    if os.environ.get("DG_JIT_CACHE_DIR"):
+        return None
+    consequence = "so kernels are not cached. Set DG_JIT_CACHE_DIR to a folder that you trust"
     try:
         folder = Path.home() / ".deep_gemm"
         status = folder.stat()
     except RuntimeError:
-        return "this user has no home folder"
+        return f"this user has no home folder, {consequence}"
     except OSError:
         return None
     if status.st_uid not in (os.geteuid(), 0):
-        return f"{folder} belongs to another user"
+        return f"{folder} belongs to another user, {consequence}"
     if status.st_mode & stat.S_IWOTH:
-        return f"every user can write to {folder}"
+        return f"every user can write to {folder}, {consequence}"
     return None
 
 

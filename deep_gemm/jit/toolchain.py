@@ -54,18 +54,31 @@ def preferred() -> Toolchain | None:
     return search(preferred_kind()).found
 
 
-def require() -> Toolchain:
+def choose() -> Toolchain:
     """The preferred compiler, or else the other one."""
-    kind = preferred_kind()
-    first = search(kind)
-    toolchain = first.found or search("nvcc" if kind == "nvrtc" else "nvrtc").found
+    toolchain = preferred() or search("nvcc").found or search("nvrtc").found
     if toolchain is None:
-        tried = "".join(f"\n  {reason}" for other in ("nvcc", "nvrtc") for reason in search(other).rejected)
+        tried = "".join(f"\n  {reason}" for kind in ("nvcc", "nvrtc") for reason in search(kind).rejected)
         raise JitError(f"there is no usable CUDA compiler. Tried:{tried}\nTo get one, run: {install_command()}")
-    named = kind == "nvcc" and os.environ.get("DG_JIT_NVCC_COMPILER")
-    if first.rejected and (named or (first.found is None and environment.enabled("DG_JIT_USE_NVRTC"))):
-        environment.warn_once(f"compiling with {toolchain.path}, having passed over {'; '.join(first.rejected)}")
     return toolchain
+
+
+def require() -> Toolchain:
+    """`choose`, with a warning if that is not what the user asked for."""
+    toolchain = choose()
+    if unmet := unmet_request():
+        environment.warn_once(f"{unmet}. Compiling with {toolchain.path}")
+    return toolchain
+
+
+def unmet_request() -> str | None:
+    kind = preferred_kind()
+    result = search(kind)
+    if kind == "nvcc" and os.environ.get("DG_JIT_NVCC_COMPILER") and result.rejected:
+        return f"cannot use {result.rejected[0]}"
+    if environment.enabled("DG_JIT_USE_NVRTC") and result.found is None:
+        return f"DG_JIT_USE_NVRTC is set, but NVRTC cannot be used ({'; '.join(result.rejected)})"
+    return None
 
 
 def install_command() -> str:
@@ -109,7 +122,7 @@ def dotted(version: tuple[int, ...]) -> str:
 def _search(kind: str, _variables: tuple[str | None, ...]) -> Search:
     """`_variables` only keys the cache, so that a change to one of them starts a new search."""
     candidates, examine = (places.nvcc_candidates, _nvcc) if kind == "nvcc" else (places.nvrtc_candidates, _nvrtc)
-    rejected = []
+    rejected: list[str] = []
     for place, path in candidates():
         try:
             if path is not None:

@@ -66,7 +66,14 @@ def run_nvcc(job: Job) -> Result:
 
 
 def run_nvrtc(job: Job) -> Result:
-    return _compile_with_nvrtc(job["compiler"], job["source"], [*job["flags"], *(f"-I{i}" for i in job["includes"])])
+    flags = [*job["flags"], *(f"-I{include}" for include in job["includes"])]
+    result = _compile_with_nvrtc(job["compiler"], job["source"], flags)
+    if result["cubin"] or "catastrophic" not in result["log"].lower() or "--pch" not in flags:
+        return result
+    # This is how NVRTC reports a precompiled header that is damaged, or that the disk has no room for.
+    for header in Path().glob("*.pch"):
+        header.unlink()
+    return _compile_with_nvrtc(job["compiler"], job["source"], [flag for flag in flags if not flag.startswith("--pch")])
 
 
 def describe_nvrtc(library: str) -> str:
@@ -118,7 +125,8 @@ def serve(connection: Connection, parent: int, idle_seconds: float | None) -> No
     threading.Thread(target=_stop_with_parent, args=(connection, parent, scratch), daemon=True).start()
     try:
         with suppress(EOFError, ConnectionError):
-            while connection.poll(idle_seconds):
+            # If a cleaner of old files has taken the scratch folder, leave: the parent then starts a new worker.
+            while connection.poll(idle_seconds) and Path(scratch).is_dir():
                 connection.send(_answer(connection.recv()))
     finally:
         _stop(scratch)
