@@ -1,0 +1,1 @@
+"""A frozen config for each kernel template, and the pure functions that pick one. No torch and no GPU."""

@@ -1,0 +1,1 @@
+"""A module for each family of operations: check the arguments, plan once, launch."""

@@ -10,6 +10,15 @@ namespace deep_gemm {
 // CUTLASS's wrappers order the hardware but not the compiler, which could move plain accesses across them.
 DG_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
 
+// A barrier by its address in the cluster's shared memory.
+struct PeerBarrier {
+    uint32_t address;
+
+    DG_DEVICE PeerBarrier plus_bytes(uint32_t bytes) const { return {address + bytes}; }
+
+    DG_DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory"); }
+};
+
 // A phase completes when the set number of arrivals, and all the bytes they announced, have come.
 struct Barrier {
     using Impl = cutlass::arch::ClusterTransactionBarrier;
@@ -33,10 +42,9 @@ struct Barrier {
         Impl::arrive_and_expect_tx(&state, bytes);
     }
 
-    // Arrives on this barrier's twin in another CTA of the cluster.
-    DG_DEVICE void arrive_at(int rank, bool enabled) {
-        compiler_fence();
-        Impl::arrive(&state, rank, enabled);
+    // The same barrier in any CTA of the cluster.
+    DG_DEVICE PeerBarrier twin(int rank) const {
+        return {cute::set_block_rank(cute::cast_smem_ptr_to_uint(&state), rank)};
     }
 
     // Keeps the phase open until this thread's earlier `copy_async` calls have landed.

@@ -21,6 +21,7 @@ struct Fp8Atom;
 // clang-format off
 DG_FP8_ATOM(8) DG_FP8_ATOM(16) DG_FP8_ATOM(24) DG_FP8_ATOM(32) DG_FP8_ATOM(48) DG_FP8_ATOM(64) DG_FP8_ATOM(80)
 DG_FP8_ATOM(96) DG_FP8_ATOM(112) DG_FP8_ATOM(128) DG_FP8_ATOM(144) DG_FP8_ATOM(160) DG_FP8_ATOM(176) DG_FP8_ATOM(192)
+DG_FP8_ATOM(256)
 #undef DG_FP8_ATOM
 
 // Where a tile starts, in the form that the MMA takes: 16-byte units within this CTA's shared memory.
@@ -33,10 +34,14 @@ struct TileAddress {
     }
 
     DG_DEVICE TileAddress plus_rows(uint32_t rows) const { return {units + rows * (kBlockK / 16)}; }
+    DG_DEVICE TileAddress plus_bytes(uint32_t bytes) const { return {units + bytes / 16}; }
 
+    // Rows of 64 or 32 bytes lie under the swizzle of that width.
+    template <int kRowBytes = kBlockK>
     DG_DEVICE uint64_t descriptor(int byte_in_row) const {
-        constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowStride = uint64_t(8 * kBlockK / 16) << 32;
-        return kSwizzle128 | kEightRowStride | (units + byte_in_row / 16);
+        constexpr uint64_t kSwizzle = uint64_t(kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3) << 62;
+        constexpr uint64_t kEightRowStride = uint64_t(8 * kRowBytes / 16) << 32;
+        return kSwizzle | kEightRowStride | (units + byte_in_row / 16);
     }
 };
 
@@ -62,10 +67,11 @@ struct Accumulator {
     }
 
     // Starts `this = a @ b.T` for one block of K, between `warpgroup_arrive` and `warpgroup_commit_batch`.
+    template <int kRowBytes = kBlockK>
     DG_DEVICE void multiply(TileAddress a, TileAddress b) {
 #pragma unroll
-        for (int k = 0; k < kBlockK; k += 32)
-            issue(a.descriptor(k), b.descriptor(k), k > 0, cute::make_int_sequence<kValues>{});
+        for (int k = 0; k < kRowBytes; k += 32)
+            issue(a.descriptor<kRowBytes>(k), b.descriptor<kRowBytes>(k), k > 0, cute::make_int_sequence<kValues>{});
     }
 
 private:

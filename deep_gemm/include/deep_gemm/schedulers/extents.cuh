@@ -49,7 +49,7 @@ DG_DEVICE int warp_running_sum(int value) {
 
 // Walks a layout in order with a whole warp, one extent for each lane at a time. Spare lanes get empty extents.
 class ExtentWalk {
-   public:
+public:
     DG_DEVICE explicit ExtentWalk(const GroupLayout& layout) : layout_(layout) {}
 
     DG_DEVICE bool next(Extent& extent) {
@@ -63,7 +63,7 @@ class ExtentWalk {
         return true;
     }
 
-   private:
+private:
     DG_DEVICE Extent next_groups() {
         const int group = cursor_ + lane_index(), limit = layout_.limit;
         cursor_ += 32;

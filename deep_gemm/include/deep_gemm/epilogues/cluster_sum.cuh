@@ -1,0 +1,86 @@
+// Adds up the partial tiles of CTAs that divided K, always in rank order, with no scratch memory and no atomics.
+#pragma once
+
+#include <deep_gemm/epilogues/output.cuh>
+
+namespace deep_gemm {
+
+// A fragment is one float4 from each lane of a warp. Each CTA owns an equal run of the tile's fragments. The others
+// push theirs straight from registers into its shared memory, so nobody reads a peer and no CTA waits to leave.
+// It serves one tile in a CTA's life.
+template <int kWarps, int kFragmentsPerWarp>
+class ClusterSum {
+    static constexpr int kFragments = kWarps * kFragmentsPerWarp, kMaxParts = 8;
+
+    DG_DEVICE static int share(uint32_t parts) { return ceil_div<uint32_t>(kFragments, parts); }
+
+    DG_DEVICE static int owned(int share) {
+        return min(max(kFragments - int(cute::block_rank_in_cluster()) * share, 0), share);
+    }
+
+public:
+    struct Shared {
+        float4 inbox[kFragments + kMaxParts - 1][32];  // By fragment, then by sender.
+        Barrier arrived;
+
+        DG_DEVICE void init(int parts) {
+            arrived.init(1);
+            if (parts > 1) arrived.arrive_expecting(owned(share(parts)) * parts * sizeof(inbox[0]));
+        }
+    };
+
+    DG_DEVICE ClusterSum(Shared& shared, int warp, int parts)
+        : shared_(shared), warp_(warp), parts_(parts), share_(share(parts)) {
+        owner_ = uint32_t(warp * kFragmentsPerWarp) / share_;
+        slot_ = warp * kFragmentsPerWarp - owner_ * share_;
+    }
+
+    // Sends this warp's next fragments. The peers' barriers must be ready: see `publish_barriers`.
+    template <class Values>
+    DG_DEVICE void push(const Values& values) {
+        constexpr int kCount = Values::kValues / 4;
+        if (parts_ == 1) {
+#pragma unroll
+            for (int i = 0; i < kCount; ++i) shared_.inbox[slot_++][lane_index()] = values.fragment(i);
+            return;
+        }
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+            float4* to = &shared_.inbox[slot_ * parts_ + cute::block_rank_in_cluster()][lane_index()];
+            store_to_peer(to, values.fragment(i), shared_.arrived, owner_);
+            if (++slot_ == share_) slot_ = 0, ++owner_;
+        }
+    }
+
+    // Calls `visit(warp, index, sum)` for this warp's part of the fragments that the CTA owns.
+    // Without peers, each thread reads back what it wrote itself.
+    template <class Visit>
+    DG_DEVICE void for_each_sum(Visit visit) {
+        const int each = ceil_div(share_, kWarps), end = min((warp_ + 1) * each, owned(share_));
+        if (parts_ > 1) shared_.arrived.wait(0);
+#pragma unroll 1
+        for (int slot = warp_ * each; slot < end; ++slot) {
+            const auto* parts = &shared_.inbox[slot * parts_];
+            float4 sum = parts[0][lane_index()];
+#pragma unroll
+            for (int part = 1; part < kMaxParts; ++part)
+                if (part < parts_) sum = add_rounded(sum, parts[part][lane_index()]);
+            const uint32_t fragment = cute::block_rank_in_cluster() * share_ + slot;
+            visit(fragment / kFragmentsPerWarp, fragment % kFragmentsPerWarp, sum);
+        }
+    }
+
+private:
+    Shared& shared_;
+    int warp_, parts_, share_, owner_, slot_;
+};
+
+// Lanes `distance` apart trade so that the lower ends with both their `x`, and the upper with both their `y`.
+DG_DEVICE void transpose_pair(float& x, float& y, int distance) {
+    const bool upper = lane_index() & distance;
+    const float received = __shfl_xor_sync(kAllLanes, upper ? x : y, distance);
+    x = upper ? received : x;
+    y = upper ? y : received;
+}
+
+}  // namespace deep_gemm

@@ -1,0 +1,122 @@
+// `d = alpha * product + bias + c` for any dtype and alignment, four columns at a time.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <deep_gemm/hopper/copy.cuh>
+
+namespace deep_gemm {
+
+enum class Dtype : int { kBfloat16, kFloat16, kFloat32 };
+
+template <Dtype kDtype>
+DG_DEVICE uint32_t pack_pair(float low, float high) {
+    uint32_t bits;
+    if constexpr (kDtype == Dtype::kBfloat16)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+// Rounds each sum on its own, so that every path to the output gives the same bits.
+DG_DEVICE float4 add_rounded(float4 x, float4 y) {
+    return {__fadd_rn(x.x, y.x), __fadd_rn(x.y, y.y), __fadd_rn(x.z, y.z), __fadd_rn(x.w, y.w)};
+}
+
+// A batch of matrices with unit column stride, whose dtype is known only at run time.
+struct Matrix {
+    uint8_t* data;
+    int64_t row_bytes, batch_bytes;
+    Dtype dtype;
+
+    // Reads columns `column` to `column + 3`, as far as they are below `columns`.
+    DG_DEVICE float4 load(int batch, int row, int column, int columns) const {
+        const uint8_t* from = at(batch, row, column);
+        if (is_whole(from, column, columns)) {
+            if (dtype == Dtype::kFloat32) return *reinterpret_cast<const float4*>(from);
+            const uint2 bits = *reinterpret_cast<const uint2*>(from);
+            return {widen(bits.x), widen(bits.x >> 16), widen(bits.y), widen(bits.y >> 16)};
+        }
+        float4 values{};
+#pragma unroll 1
+        for (int i = min(columns - column, 4) - 1; i >= 0; --i) {
+            const float value = dtype == Dtype::kFloat32 ? reinterpret_cast<const float*>(from)[i]
+                                                         : widen(reinterpret_cast<const uint16_t*>(from)[i]);
+            values = {value, values.x, values.y, values.z};
+        }
+        return values;
+    }
+
+    DG_DEVICE void store(int batch, int row, int column, int columns, float4 values) const {
+        uint8_t* to = at(batch, row, column);
+        if (is_whole(to, column, columns)) {
+            if (dtype == Dtype::kFloat32)
+                *reinterpret_cast<float4*>(to) = values;
+            else
+                *reinterpret_cast<uint2*>(to) = {narrow(values.x, values.y), narrow(values.z, values.w)};
+            return;
+        }
+#pragma unroll 1
+        for (int i = 0; i < min(columns - column, 4); ++i) {
+            if (dtype == Dtype::kFloat32)
+                reinterpret_cast<float*>(to)[i] = values.x;
+            else
+                reinterpret_cast<uint16_t*>(to)[i] = narrow(values.x, 0);
+            values = {values.y, values.z, values.w, 0};
+        }
+    }
+
+    DG_DEVICE uint8_t* at(int batch, int row, int column) const {
+        return data + batch * batch_bytes + row * row_bytes + int64_t(column) * element_bytes();
+    }
+
+private:
+    DG_DEVICE int element_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+    DG_DEVICE bool is_whole(const uint8_t* address, int column, int columns) const {
+        return column + 4 <= columns && (reinterpret_cast<uint64_t>(address) & (4 * element_bytes() - 1)) == 0;
+    }
+
+    DG_DEVICE float widen(uint16_t bits) const {
+        return dtype == Dtype::kBfloat16 ? __uint_as_float(uint32_t(bits) << 16) : __half2float(__ushort_as_half(bits));
+    }
+
+    DG_DEVICE uint32_t narrow(float low, float high) const {
+        return dtype == Dtype::kBfloat16 ? pack_pair<Dtype::kBfloat16>(low, high)
+                                         : pack_pair<Dtype::kFloat16>(low, high);
+    }
+};
+
+struct Output {
+    // How a staged epilogue gets its rows to `d`.
+    enum Route : int { kByThreads, kTmaStore, kTmaAdd };
+
+    TensorMap map;
+    Matrix d, c, bias;  // The last two may be null.
+    int* signal;        // Null, or a counter for each slab of each matrix, which counts its finished tiles.
+    int signals_per_batch;
+    int columns;
+    float alpha;
+    Route route;
+
+    DG_DEVICE float4 scale_and_bias(int column, float4 x) const {
+        x = {__fmul_rn(alpha, x.x), __fmul_rn(alpha, x.y), __fmul_rn(alpha, x.z), __fmul_rn(alpha, x.w)};
+        return bias.data ? add_rounded(x, bias.load(0, 0, column, columns)) : x;
+    }
+
+    // Adds `c` and stores. Columns past the end are dropped; the caller checks the row.
+    DG_DEVICE void write(int batch, int row, int column, float4 x) const {
+        if (c.data) x = add_rounded(x, c.load(batch, row, column, columns));
+        d.store(batch, row, column, columns, x);
+    }
+
+    // A whole warp calls this.
+    DG_DEVICE void zero_row(int row) const {
+#pragma unroll 1
+        for (int column = 4 * lane_index(); column < columns; column += 128) d.store(0, row, column, columns, {});
+    }
+};
+
+}  // namespace deep_gemm

@@ -1,0 +1,45 @@
+// The wide kernel's epilogue when a cluster divides one tile's K.
+#pragma once
+
+#include <deep_gemm/epilogues/cluster_sum.cuh>
+#include <deep_gemm/gemm/wide_shape.cuh>
+
+namespace deep_gemm {
+
+template <class Config>
+class SplitEpilogue {
+    using Shape = WideShape<Config>;
+    static constexpr int kStepFragments = Shape::kStepColumns / 8;
+    using Sum = ClusterSum<Shape::kMathWarps, Shape::kSteps * kStepFragments>;
+
+public:
+    static constexpr bool kSplitsK = true;
+
+    using Shared = typename Sum::Shared;
+
+    DG_DEVICE SplitEpilogue(const Output& output, Shared& shared, int warp, int parts)
+        : output_(output), sum_(shared, warp, parts) {}
+
+    // Every math warp calls this for each step in turn, even if its own rows are dead: it sums for the others.
+    DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values& values) {
+        sum_.push(values);
+        if (step < Shape::kSteps - 1) return;
+        const int lane = lane_index(), first_row = tile.row, first_column = tile.column, rows = tile.rows;
+        sum_.for_each_sum([&](int warp, int index, float4 x) {
+            transpose_pair(x.x, x.z, 1);
+            transpose_pair(x.y, x.w, 1);
+            const int of_step = index / kStepFragments;
+            const int row = Shape::slab_row(warp / 4, of_step) + warp % 4 * kWarpRows + lane / 4 + lane % 2 * 8;
+            const int column = first_column + Shape::step_column(of_step) + index % kStepFragments * 8 + (lane & 2) * 2;
+            if (row < rows) output_.write(0, first_row + row, column, output_.scale_and_bias(column, x));
+        });
+    }
+
+    DG_DEVICE void finish() {}
+
+private:
+    const Output& output_;
+    Sum sum_;
+};
+
+}  // namespace deep_gemm

@@ -1,0 +1,175 @@
+// The kernel for few rows, whose time goes into reading the weights. They take the MMA's M side and the tokens its N
+// side, so nothing is padded to 64 rows. A CTA computes one tile, or its cluster rank's part of that tile's K.
+#pragma once
+
+#include <deep_gemm/epilogues/cluster_sum.cuh>
+#include <deep_gemm/gemm/operands.cuh>
+
+namespace deep_gemm {
+
+template <class Config>
+class ThinGemm {
+    static constexpr int kTokens = Config::kTokens, kBlocks = Config::kStageBlocks, kMaxStages = 16;
+    static constexpr int kMathWarps = 4 * Config::kWarpgroups, kColumns = kMathWarps * kWarpRows;
+    static_assert(128 % kColumns == 0, "a tile has one scale of `b`");
+
+    using Values = Accumulator<kTokens>;
+    using Sum = ClusterSum<kMathWarps, kTokens / 8>;
+
+    struct alignas(1024) Stage {
+        uint8_t b[kBlocks][kColumns][kBlockK], a[kBlocks][kTokens][kBlockK];
+    };
+
+    // The stages follow this, and after them the products of the two scales for each block of K and token.
+    struct alignas(1024) Shared {
+        typename Sum::Shared sum;
+        StageBarriers barriers[kMaxStages];
+
+        DG_DEVICE Stage* stages() { return reinterpret_cast<Stage*>(this + 1); }
+    };
+
+    struct Work {
+        int row, column, k_begin, k_end;
+    };
+
+public:
+    struct Params {
+        Operands operands;
+        Output output;
+        int parts;  // Of K: the cluster's size.
+    };
+
+    static constexpr int kThreads = 32 * (kMathWarps + 1), kMinBlocks = 2, kSharedBytes = sizeof(Shared);
+
+    DG_DEVICE static void run(const Params& params) {
+        Shared& shared = dynamic_shared<Shared>();
+        const int warp = warp_index();
+        const Work work = find_work(params);
+        if (warp == kMathWarps && cute::elect_one_sync()) {
+            params.operands.b.prefetch_descriptor();
+            params.operands.a.prefetch_descriptor();
+        }
+        if (threadIdx.x < kMaxStages) shared.barriers[threadIdx.x].init(1, kMathWarps);
+        if (threadIdx.x == 32) shared.sum.init(params.parts);
+        publish_barriers(params.parts > 1);
+
+        if (warp == kMathWarps) {
+            if (cute::elect_one_sync()) load(params.operands, work, shared);
+            return;
+        }
+        Sum sum(shared.sum, warp, params.parts);
+        float* products = reinterpret_cast<float*>(shared.stages() + params.operands.stages);
+        load_scale_products(params.operands, work, products);
+        if (params.parts > 1) cute::cluster_wait();
+        sum.push(multiply(params.operands, work, shared, products, warp));
+        store(params, work, sum);
+    }
+
+private:
+    DG_DEVICE static Work find_work(const Params& params) {
+        const uint32_t units = ceil_div(params.operands.k_blocks, kBlocks), rank = cute::block_rank_in_cluster();
+        return {int(blockIdx.y * kTokens), int(cute::cluster_id_in_grid().x * kColumns),
+                int(rank * units / params.parts * kBlocks), int((rank + 1) * units / params.parts * kBlocks)};
+    }
+
+    DG_DEVICE static void load(const Operands& operands, const Work& work, Shared& shared) {
+#pragma unroll 1
+        for (int block = work.k_begin; block < min(work.k_end, work.k_begin + operands.prefetch_blocks); ++block)
+            operands.b.prefetch(block * kBlockK, work.column, 0);
+        wait_for_previous_grid();
+        if (!operands.late) allow_next_grid();
+        RingCursor ring;
+#pragma unroll 1
+        for (int block = work.k_begin; block < work.k_end; block += kBlocks, ring.advance(operands.stages)) {
+            Stage& stage = shared.stages()[ring.stage];
+            Barrier& full = shared.barriers[ring.stage].full;
+            ring.wait_until_empty(shared.barriers);
+            full.arrive_expecting(sizeof(Stage));
+#pragma unroll
+            for (int i = 0; i < kBlocks; ++i)
+                operands.b.load(stage.b[i], full, (block + i) * kBlockK, work.column, 0, operands.b_policy());
+#pragma unroll
+            for (int i = 0; i < kBlocks; ++i)
+                operands.a.load(stage.a[i], full, (block + i) * kBlockK, work.row, 0, kEvictNormal);
+        }
+        if (operands.late) allow_next_grid();
+    }
+
+    // All of them at once, while the first tiles travel. A block past the end of K counts for nothing.
+    DG_DEVICE static void load_scale_products(const Operands& operands, const Work& work, float* products) {
+        constexpr int kBatch = 8, kMathThreads = 32 * kMathWarps;
+        const uint32_t count = (work.k_end - work.k_begin) * kTokens;
+        wait_for_previous_grid();
+#pragma unroll 1
+        for (uint32_t first = threadIdx.x; first < count; first += kBatch * kMathThreads) {
+            float of_a[kBatch] = {}, of_b[kBatch] = {};
+#pragma unroll
+            for (int j = 0; j < kBatch; ++j) {
+                const uint32_t i = first + j * kMathThreads;
+                const int row = work.row + i % kTokens, block = work.k_begin + i / kTokens;
+                if (i < count && row < operands.m && block < operands.k_blocks) {
+                    of_a[j] = *operands.scale_a.at(0, row, block);
+                    of_b[j] = *operands.scale_b.at(0, work.column / 128, block);
+                }
+            }
+#pragma unroll
+            for (int j = 0; j < kBatch; ++j)
+                if (first + j * kMathThreads < count) products[first + j * kMathThreads] = of_a[j] * of_b[j];
+        }
+        compiler_fence();
+        cutlass::arch::NamedBarrier::sync(kMathThreads, 0);  // Every warp reads what the others wrote.
+        compiler_fence();
+    }
+
+    DG_DEVICE static Values multiply(const Operands& operands, const Work& work, Shared& shared, const float* products,
+                                     int warp) {
+        const TileAddress b = TileAddress::of(shared.stages()->b[0][warp / 4 * kSlabRows]);
+        const TileAddress a = TileAddress::of(shared.stages()->a);
+        const float2* scales = reinterpret_cast<const float2*>(products) + lane_index() % 4;
+        Values total{};
+        RingCursor ring;
+#pragma unroll 1
+        for (int block = work.k_begin; block < work.k_end; block += kBlocks, ring.advance(operands.stages)) {
+            const uint32_t stage_rows = ring.stage * (sizeof(Stage) / kBlockK);
+            Values partials[kBlocks];
+            ring.wait_until_full(shared.barriers);
+#pragma unroll
+            for (int i = 0; i < kBlocks; ++i) partials[i].pin();
+            cute::warpgroup_arrive();
+#pragma unroll
+            for (int i = 0; i < kBlocks; ++i)
+                partials[i].multiply(b.plus_rows(stage_rows + i * kColumns), a.plus_rows(stage_rows + i * kTokens));
+            cute::warpgroup_commit_batch();
+
+            float2 pairs[kBlocks * kTokens / 8];
+#pragma unroll
+            for (float2& pair : pairs) pair = *scales, scales += 4;
+            cute::warpgroup_wait<0>();
+            if (lane_index() == 0) shared.barriers[ring.stage].empty.arrive();
+#pragma unroll
+            for (int i = 0; i < kBlocks; ++i) {
+                partials[i].pin();
+#pragma unroll
+                for (int j = 0; j < Values::kValues; ++j) {
+                    const float2 pair = pairs[i * kTokens / 8 + j / 4];
+                    total[j] = fmaf(j % 2 ? pair.y : pair.x, partials[i][j], total[j]);
+                }
+            }
+        }
+        return total;
+    }
+
+    DG_DEVICE static void store(const Params& params, const Work& work, Sum& sum) {
+        const int lane = lane_index();
+        sum.for_each_sum([&](int warp, int index, float4 x) {
+            // From two tokens by two columns in each lane, to four neighbouring columns of one token.
+            transpose_pair(x.x, x.y, 4), transpose_pair(x.z, x.w, 4);
+            transpose_pair(x.x, x.z, 8), transpose_pair(x.y, x.w, 8);
+            const int row = work.row + index * 8 + lane % 4 * 2 + lane / 4 % 2;
+            const int column = work.column + warp * kWarpRows + (lane & 8) + lane / 16 * 4;
+            if (row < params.operands.m) params.output.write(0, row, column, params.output.scale_and_bias(column, x));
+        });
+    }
+};
+
+}  // namespace deep_gemm

@@ -1,0 +1,89 @@
+// The kernel for many rows: persistent, with rows of `a` on the MMA's M side. This file only wires up the roles.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <deep_gemm/epilogues/split.cuh>
+#include <deep_gemm/epilogues/staged.cuh>
+#include <deep_gemm/gemm/wide_loaders.cuh>
+#include <deep_gemm/gemm/wide_math.cuh>
+#include <deep_gemm/schedulers/dense.cuh>
+#include <deep_gemm/schedulers/k_grouped.cuh>
+#include <deep_gemm/schedulers/m_grouped.cuh>
+
+namespace deep_gemm {
+
+template <class Config>
+struct WideGemm {
+    using Shape = WideShape<Config>;
+    using Shared = WideShared<Config>;
+    using Scheduler = typename Config::Scheduler;
+
+    struct Params {
+        Operands operands;
+        Output output;
+        typename Scheduler::Params scheduler;
+        Teamwork team;
+        int box_rows;    // Of `a`'s tensor map. A tile loads as many boxes as its live rows need.
+        int band_tiles;  // See `in_bands`.
+    };
+
+    // The math warpgroups come first, then one whose four warps each have a job of their own.
+    enum Helper { kOperandLoader, kScaleLoader, kTileScheduler, kPaddingFiller };
+
+    static constexpr int kThreads = 128 * (Shape::kWarpgroups + 1), kSharedBytes = sizeof(Shared);
+    static constexpr int kMinBlocks = Shape::kWarpgroups == 1 ? 2 : 1;
+    static constexpr int kHelperRegisters = Shape::kWarpgroups == 3 ? 32 : 40;
+    static constexpr int kMathRegisters = (512 / kMinBlocks - kHelperRegisters) / Shape::kWarpgroups / 8 * 8;
+
+    DG_DEVICE static void run(const Params& params) {
+        Shared& shared = dynamic_shared<Shared>();
+        const int warp = warp_index(), helper = warp - Shape::kMathWarps;
+        if (helper == kOperandLoader && cute::elect_one_sync()) {
+            params.operands.b.prefetch_descriptor();
+            params.operands.a.prefetch_descriptor();
+            if (params.output.route != Output::kByThreads) params.output.map.prefetch_descriptor();
+        }
+        if (warp == 0) init_barriers(params, shared);
+        const bool in_cluster = params.team.size() > 1;
+        publish_barriers(in_cluster);
+        if (in_cluster && (helper < 0 || params.team.sharers() > 1)) cute::cluster_wait();
+
+        if (helper < 0) {
+            cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
+            WideMath<Config>(params.operands, params.team, params.output, shared, warp).run();
+        } else {
+            cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
+            if (helper == kOperandLoader) {
+                if (cute::elect_one_sync()) load_operands(params, shared);
+            } else if (helper == kScaleLoader) {
+                load_scales(params.operands, shared);
+            } else if (helper == kTileScheduler) {
+                schedule(params, shared.queue);
+            } else {
+                wait_for_previous_grid();
+                Scheduler::fill_padding(params);
+            }
+        }
+    }
+
+private:
+    DG_DEVICE static void init_barriers(const Params& params, Shared& shared) {
+        constexpr int kLoaders = 2;
+        const int lane = lane_index();
+        if (lane < Config::kMaxStages) shared.barriers[lane].init(kLoaders, Shape::kMathWarps * params.team.sharers());
+        if (lane < TileQueue::kDepth) shared.queue.barriers[lane].init(1, Shape::kMathWarps + kLoaders);
+        if (lane == 0) shared.epilogue.init(params.team.along_k);
+    }
+
+    DG_DEVICE static void schedule(const Params& params, TileQueue& queue) {
+        if constexpr (Scheduler::kReadsLayout) wait_for_previous_grid();
+        uint32_t index = 0;
+        Scheduler::template for_each_tile<Shape>(params, [&](const Tile& tile) { queue.push(index++, tile); });
+        Tile last{};
+        last.rows = Tile::kNoMore;
+        queue.push(index, last);
+    }
+};
+
+}  // namespace deep_gemm

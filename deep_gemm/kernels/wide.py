@@ -1,0 +1,148 @@
+"""The kernel for many rows: `gemm/wide.cuh`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+from typing import Literal
+
+from deep_gemm.jit.layout import INT32, POINTER, Struct
+from deep_gemm.jit.spec import KernelSpec
+from deep_gemm.kernels import params
+from deep_gemm.kernels.arithmetic import align
+from deep_gemm.kernels.params import BLOCK, SLAB_ROWS, WARP_ROWS
+
+Scheduler = Literal["dense", "m_grouped", "k_grouped"]
+# Rows staged in a 16-bit output's own type; rows staged in FP32, for any output; or K divided over a cluster.
+Epilogue = Literal["packed", "general", "split"]
+
+_SCHEDULERS = {
+    "dense": ("DenseScheduler", Struct.of(unused=INT32)),
+    "m_grouped": ("MGroupedScheduler", Struct.of(layout=params.GROUP_LAYOUT, zero_padding=INT32)),
+    "k_grouped": ("KGroupedScheduler", Struct.of(layout=params.GROUP_LAYOUT, maps=POINTER, block_k=INT32)),
+}
+_EPILOGUES = {
+    "packed": "StagedEpilogue<Config, 2>",
+    "general": "StagedEpilogue<Config, 4>",
+    "split": "SplitEpilogue<Config>",
+}
+_TILE_QUEUE_BYTES = 192
+
+
+@dataclass(frozen=True)
+class WideConfig:
+    """What is compiled into a wide kernel. Sizes, strides, stage count and cluster shape come at launch."""
+
+    rows: int
+    columns: int
+    epilogue: Epilogue = "packed"
+    scheduler: Scheduler = "dense"
+    column_scales: bool = False  # `b` has a scale for each row, not each 128: the recipe of weight gradients.
+    x_unroll: int = 0
+    x_held: int = 0
+    x_store: int = 0
+    x_kb: int = 0
+    x_partials: int = 0
+
+    @cached_property
+    def warpgroups(self) -> int:
+        return 2 if self.rows == 256 else self.rows // SLAB_ROWS
+
+    @cached_property
+    def step_columns(self) -> int:
+        """The width of one MMA. Past 192 its result would not fit in registers beside the total."""
+        return self.columns if self.columns <= 192 else self.columns // 2
+
+    @cached_property
+    def _spare_registers(self) -> int:
+        """What a math thread has left beside its total and one partial product."""
+        budget = {1: 216, 2: 232, 3: 160}[self.warpgroups]
+        return budget - self.rows * self.columns // (128 * self.warpgroups) - self.step_columns // 2
+
+    @cached_property
+    def partials(self) -> int:
+        """Two let a product be promoted under the next MMA."""
+        scales = self.step_columns // 2 if self.column_scales else 4 * self.step_columns // gcd(self.step_columns, 128)
+        return self.x_partials or (2 if self._spare_registers >= self.step_columns // 2 + scales + 20 else 1)
+
+    @cached_property
+    def held_columns(self) -> int:
+        """Columns whose scales stay in registers during the MMA."""
+        return self.x_held or min(self.step_columns, max(self._spare_registers - 24, 2) // 2 * 8)
+
+    @cached_property
+    def unroll(self) -> int:
+        return self.x_unroll or (5 if self.partials == 2 or self.warpgroups == 2 else 2)
+
+    @cached_property
+    def store_columns(self) -> int:
+        """Columns that a warp stages at a time."""
+        return self.x_store or self.step_columns
+
+    @cached_property
+    def store_box_bytes(self) -> int:
+        """`StagedEpilogue::kBoxBytes`."""
+        return next((box for box in (128, 64) if self._staged_row_bytes % box == 0), self._staged_row_bytes)
+
+    @cached_property
+    def _staged_row_bytes(self) -> int:
+        return self.store_columns * (2 if self.epilogue == "packed" else 4)
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * BLOCK
+
+    @cached_property
+    def max_stages(self) -> int:
+        stages = range(params.MAX_STAGES, 1, -1)
+        return next(s for s in stages if self._fixed_bytes(s) + s * self.stage_bytes <= params.SHARED_BYTES)
+
+    @cached_property
+    def fixed_bytes(self) -> int:
+        """The size of `WideShared`."""
+        return self._fixed_bytes(self.max_stages)
+
+    def _fixed_bytes(self, stages: int) -> int:
+        if self.epilogue == "split":
+            epilogue = params.cluster_sum_bytes(self.rows * self.columns)
+        else:
+            epilogue = align(4 * self.warpgroups * WARP_ROWS * self._staged_row_bytes, 1024)
+        runs = self.columns if self.column_scales else self.columns // gcd(self.step_columns, 128)
+        scales_and_barriers = 4 * (self.rows + 4 + align(runs, 4)) + 16
+        return align(epilogue + stages * scales_and_barriers + _TILE_QUEUE_BYTES, 1024)
+
+    @cached_property
+    def spec(self) -> KernelSpec:
+        scheduler, scheduler_params = _SCHEDULERS[self.scheduler]
+        recipe = "_1x1" if self.column_scales else ""
+        return KernelSpec(
+            name=f"fp8_gemm_{self.scheduler}{recipe}_{self.rows}x{self.columns}_{self.epilogue}",
+            headers=("deep_gemm/gemm/wide.cuh",),
+            template="WideGemm",
+            config=(
+                ("kWarpgroups", self.warpgroups),
+                ("kRowSteps", self.rows // (SLAB_ROWS * self.warpgroups)),
+                ("kColumnSteps", self.columns // self.step_columns),
+                ("kStepColumns", self.step_columns),
+                ("kStoreColumns", self.store_columns),
+                ("kPartials", self.partials),
+                ("kUnroll", self.unroll),
+                ("kMaxStages", self.max_stages),
+                ("kColumnScales", self.column_scales),
+                ("kHeldColumns", self.held_columns if self.column_scales else 0),
+                ("kKBlocks", self.x_kb),
+                ("Scheduler", scheduler),
+                ("Epilogue", _EPILOGUES[self.epilogue]),
+            ),
+            params=Struct.of(
+                operands=params.OPERANDS,
+                output=params.OUTPUT,
+                scheduler=scheduler_params,
+                team=params.TEAMWORK,
+                box_rows=INT32,
+                band_tiles=INT32,
+            ),
+            threads=128 * (self.warpgroups + 1),
+            shared_bytes=self.fixed_bytes,
+        )

@@ -1,0 +1,251 @@
+"""Mixture-of-experts GEMMs: groups of rows, each times its own weights. Group sizes stay on the GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from deep_gemm import jit
+from deep_gemm.kernels import catalog, grouped
+from deep_gemm.kernels.arithmetic import ceil_div
+from deep_gemm.kernels.params import SLAB_ROWS, LayoutKind
+from deep_gemm.ops import arguments
+from deep_gemm.ops.arguments import Epilogue, Pair, Recipe
+from deep_gemm.ops.checks import Checker
+from deep_gemm.ops.gemm_plan import EXTRA, Gemm, is_unbuilt, layout_values, plan_gemm, remember, signature
+from deep_gemm.ops.library import operator
+from deep_gemm.reference import m_grouped as reference
+from deep_gemm.runtime import device, settings
+from deep_gemm.runtime.plan import Plan
+
+_plans = settings.plan_cache()
+
+
+class Grouping(NamedTuple):
+    """How to read a call's layout tensor."""
+
+    kind: int  # A `LayoutKind`.
+    alignment: int = 0  # 0 stands for the process-wide setting, which a compiled graph must read anew each time.
+    zero_padding: int = False
+    expected_m: int = 0
+    signal_columns: int = 0  # The width of the tiles that the overlap signal counts.
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    expected_m_for_psum_layout: int | None = None,
+    epilogue: Epilogue = None,
+) -> None:
+    """Multiplies each group of rows of `a` `[M, K]` by its matrix of `b` `[G, N, K]`, into `d` `[M, N]`.
+
+    Groups start at multiples of `get_mk_alignment_for_contiguous_layout()`. `grouped_layout` holds each row's group
+    (-1 for padding) or, with `use_psum_layout`, each group's end row. Padding rows of `d` become zeros, or stay
+    untouched if `ensure_zero_padding` is False.
+    """
+    op = "m_grouped_fp8_gemm_nt_contiguous"
+    grouping = contiguous(op, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout)
+    _call(op, a, b, d, grouped_layout, grouping, (recipe, recipe_a, recipe_b), epilogue)
+
+
+def m_grouped_fp8_gemm_nn_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    grouped_layout: Tensor,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    use_psum_layout: bool = False,
+    ensure_zero_padding: bool = True,
+    epilogue: Epilogue = None,
+) -> None:
+    """`m_grouped_fp8_gemm_nt_contiguous` for `b` of shape `[G, K, N]`."""
+    op = "m_grouped_fp8_gemm_nn_contiguous"
+    b = arguments.transposed(op, "b", arguments.unpack(op, "b", b))
+    grouping = contiguous(op, use_psum_layout, ensure_zero_padding)
+    _call(op, a, b, d, grouped_layout, grouping, (recipe, recipe_a, recipe_b), epilogue)
+
+
+def m_grouped_fp8_gemm_nt_ragged(a: Pair, b: Pair, d: Tensor, offsets: Tensor) -> None:
+    """The contiguous GEMM with no alignment or padding: `offsets[g]` is the row at which group g ends.
+
+    Rows of `d` from the last offset on stay untouched.
+    """
+    _call("m_grouped_fp8_gemm_nt_ragged", a, b, d, offsets, RAGGED)
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    epilogue: Epilogue = None,
+    *,
+    max_block_n: int = 256,
+    enable_overlap: bool = False,
+    signal: Tensor | None = None,
+) -> tuple[int, int] | None:
+    """Multiplies the first `masked_m[g]` rows of `a[g]` by `b[g]`, into `d[g]`; `a` is `[G, T, K]`.
+
+    Other rows of `d` stay untouched. `expected_m`, the usual count, affects speed alone. With `enable_overlap` the
+    result is `(block_m, threshold)`: `signal[g * ceil(T / block_m) + row // block_m]`, zero at first, reaches
+    `threshold` when that block of rows is complete, so that another kernel can start on it.
+    """
+    op, columns = "m_grouped_fp8_gemm_nt_masked", 0
+    if enable_overlap:
+        signal = arguments.tensor(op, "signal", signal)
+        columns = 128 if arguments.integer(op, "max_block_n", max_block_n, least=64) >= 128 else 64
+    grouping = masked(op, expected_m, columns)
+    _call(op, a, b, d, masked_m, grouping, (recipe, recipe_a, recipe_b), epilogue, signal if enable_overlap else None)
+    return (SLAB_ROWS, ceil_div(d.shape[-1], columns)) if enable_overlap else None
+
+
+RAGGED = Grouping(LayoutKind.ENDS.value, alignment=1)
+
+
+def contiguous(op: str, prefix_sums: bool, zero_padding: bool, expected_m: int | None = None) -> Grouping:
+    kind = LayoutKind.ENDS if prefix_sums else LayoutKind.ROW_IDS
+    hint = arguments.integer(op, "expected_m_for_psum_layout", expected_m or 0)
+    return Grouping(kind.value, 0, 1 if zero_padding else 0, hint)
+
+
+def masked(op: str, expected_m: int, signal_columns: int = 0) -> Grouping:
+    return Grouping(LayoutKind.COUNTS.value, 1, 0, arguments.integer(op, "expected_m", expected_m), signal_columns)
+
+
+def _call(
+    op: str,
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    layout: Tensor,
+    grouping: Grouping,
+    recipes: tuple[Recipe, Recipe, Recipe] = (None, None, None),
+    epilogue: Epilogue = None,
+    signal: Tensor | None = None,
+) -> None:
+    (_m_grouped_gemm.traced if torch.compiler.is_compiling() else _m_grouped_gemm.eager)(
+        *arguments.unpack(op, "a", a),
+        *arguments.unpack(op, "b", b),
+        arguments.tensor(op, "d", d),
+        arguments.tensor(op, _layout_name(op), layout),
+        signal,
+        arguments.alpha_of(op, None, epilogue),
+        arguments.blocks_of(op, *recipes),
+        [*grouping],
+        op,
+    )
+
+
+@operator("m_grouped_fp8_gemm", mutates=("d", "signal"))
+def _m_grouped_gemm(
+    a: Tensor,
+    scale_a: Tensor,
+    b: Tensor,
+    scale_b: Tensor,
+    d: Tensor,
+    layout: Tensor,
+    signal: Tensor | None,
+    alpha: float,
+    blocks: Sequence[int],
+    grouping: Sequence[int],
+    op: str,
+) -> None:
+    gemm = Gemm(a, scale_a, b, scale_b, d)
+    key = gemm.signature(), signature(layout), signature(signal), *blocks, *grouping, settings.alignment
+    plan = _plans.get(key)
+    if plan is None:
+        how = Grouping(*grouping)._replace(alignment=grouping[1] or settings.alignment)
+        _check(gemm, layout, signal, blocks, how, op)
+        on_gpu = device.runs_kernels(op, d.device)
+        if d.numel() == 0:
+            return
+        if not on_gpu:
+            return _run_reference(gemm, layout, signal, alpha, how)
+        given, gemm = gemm, gemm.for_kernels()
+        plan = _plan(gemm, how)
+        if gemm is given:
+            remember(_plans, key, plan)
+    gemm.launch(plan, alpha, layout.data_ptr(), 0 if signal is None else signal.data_ptr())
+    increment_version(d)
+
+
+def _plan(gemm: Gemm, how: Grouping) -> Plan:
+    groups, rows = len(gemm.b), gemm.d.shape[-2]
+    problem = gemm.problem(grouped.expected_rows(LayoutKind(how.kind), groups, rows, how.alignment, how.expected_m))
+    tactic = grouped.choose_m_grouped(problem, groups, how.signal_columns)
+    if is_unbuilt(tactic):
+        jit.compile_in_background(lambda: catalog.expert_specs(groups, problem.n, problem.k))
+    scheduler = {
+        **layout_values("scheduler.layout", how.kind, groups, rows, how.alignment),
+        "scheduler.zero_padding": how.zero_padding,
+        "output.signal": EXTRA,
+        "output.signals_per_batch": ceil_div(rows, SLAB_ROWS),
+    }
+    return plan_gemm(gemm, tactic, scheduler)
+
+
+def _run_reference(gemm: Gemm, layout: Tensor, signal: Tensor | None, alpha: float, how: Grouping) -> None:
+    a, scale_a, b, scale_b, d = gemm[:5]
+    operands = a, scale_a, b, scale_b * alpha, d, layout
+    if how.kind == LayoutKind.COUNTS:
+        reference.masked(*operands)
+    else:
+        run = reference.row_ids if how.kind == LayoutKind.ROW_IDS else reference.prefix_sums
+        run(*operands, how.alignment, bool(how.zero_padding))
+    if signal is not None:
+        live = (torch.arange(0, d.shape[1], SLAB_ROWS, device=d.device) < layout[:, None]).flatten()
+        signal.view(-1)[: len(live)] += live * ceil_div(d.shape[2], how.signal_columns)
+
+
+def _check(gemm: Gemm, layout: Tensor, signal: Tensor | None, blocks: Sequence[int], how: Grouping, op: str) -> None:
+    a, scale_a, b, scale_b, d = gemm[:5]
+    check = Checker(op, a)
+    check.fp8("a", a, scale_a, 3 if how.kind == LayoutKind.COUNTS else 2)
+    check.fp8("b", b, scale_b, 3)
+    check.recipe(blocks, (1, 128, 128))
+    check.same_k(a, b)
+    check.groups("b", len(b))
+    if how.kind == LayoutKind.COUNTS and len(a) != len(b):
+        raise check.fail(f"`a` has {len(a)} groups, but `b` has {len(b)}, and they must be equal")
+    check.scales("a", a, scale_a, 1, 128)
+    check.scales("b", b, scale_b, 128, 128)
+    check.output(d, (*a.shape[:-1], b.shape[1]))
+    if how.kind == LayoutKind.ROW_IDS:
+        check.indices(_layout_name(op), layout, len(a), "an id for each row of `a` needs")
+    else:
+        check.indices(_layout_name(op), layout, len(b), "an entry for each group of `b` needs")
+    if signal is not None:
+        check.tensor("`signal`", signal, (torch.int32,), signal.dim() or 1)
+        needed = len(a) * ceil_div(a.shape[1], SLAB_ROWS)
+        if signal.numel() < needed or not signal.is_contiguous():
+            raise check.fail(
+                f"`signal` has shape {tuple(signal.shape)} and strides {signal.stride()}, but needs {needed} "
+                f"contiguous entries: one for each {SLAB_ROWS} rows of each group"
+            )
+
+
+def _layout_name(op: str) -> str:
+    return "masked_m" if op.endswith("masked") else "offsets" if op.endswith("ragged") else "grouped_layout"
