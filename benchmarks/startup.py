@@ -30,8 +30,9 @@ KERNELS_TIMED = 4
 
 def warm_up(cache: str, n: int, k: int, max_m: int, compile_mode: int) -> float:
     """Seconds to call every M from 1 to `max_m`, with row-major scales."""
-    os.environ |= {"DG_JIT_CACHE_DIR": cache, "DG_JIT_READONLY_DIRS": "", "DG_JIT_DISABLE_COMPILE": str(compile_mode)}
-    bundle.installed = lambda: None
+    os.environ.update(DG_JIT_CACHE_DIR=cache, DG_JIT_READONLY_DIRS="")
+    os.environ["DG_JIT_DISABLE_COMPILE"] = str(compile_mode)  # Proves that the filled cache lacks nothing.
+    bundle.installed = lambda: None  # type: ignore[assignment]
     blocks = -(-k // 128)
     a, b = (torch.zeros(rows, k, dtype=torch.uint8, device="cuda").view(torch.float8_e4m3fn) for rows in (max_m, n))
     scale_a, scale_b = (torch.ones(rows, blocks, device="cuda") for rows in (max_m, -(-n // 128)))
