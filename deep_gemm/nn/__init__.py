@@ -1,0 +1,6 @@
+"""PyTorch layers whose products run in FP8."""
+
+from deep_gemm.nn.functional import fp8_linear
+from deep_gemm.nn.linear import Fp8Linear, FrozenFp8Linear, convert
+
+__all__ = ["Fp8Linear", "FrozenFp8Linear", "convert", "fp8_linear"]
