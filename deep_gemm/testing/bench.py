@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
+from torch.profiler import DeviceType
 
 _FLUSH_BYTES = 256 << 20  # Five times Hopper's L2.
 _HEAD_START_CYCLES = 20_000_000  # About 10 ms.
@@ -50,7 +51,7 @@ def profile_spans(fn: Callable[[], object], trace_path: str | None = None) -> li
             torch.cuda.synchronize()
     if trace_path is not None:
         profile.export_chrome_trace(trace_path)
-    events = [event for event in profile.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
+    events = [event for event in profile.events() or () if event.device_type == DeviceType.CUDA]
     spans = [Span(event.name, event.time_range.start / 1e6, event.time_range.end / 1e6) for event in events]
     return sorted(spans, key=lambda span: span.start)
 

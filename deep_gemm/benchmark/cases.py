@@ -1,0 +1,59 @@
+"""The shapes that are timed. Weights are DeepSeek-V3's."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_WEIGHTS = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+_EXPERTS = [(4096, 7168), (7168, 2048)]
+_ROUTINGS = [(4, 8192), (8, 4096), (32, 256), (32, 48)]  # Groups, and their mean rows.
+
+CASTS = ("token", "channel", "block", "token+T", "block+T")
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str  # Which builder makes its problem.
+    m: int  # With groups, `m` or `k` is the mean size of one.
+    n: int
+    k: int
+    groups: int = 1
+
+    @property
+    def label(self) -> str:
+        if self.kind in CASTS:
+            return f"{self.kind} {self.m}x{self.k}"
+        shape = f"{self.m}x{self.n}x{self.k}"
+        return shape if self.groups == 1 else f"{self.groups}g {shape}"
+
+    def draw(self, mean: int) -> tuple[int, list[int]]:
+        """A seed for the data, and group sizes within 30% of `mean`. Cases of one shape get the same."""
+        generator = random.Random(self.label)
+        seed = generator.getrandbits(32)
+        return seed, [max(1, int(mean * generator.uniform(0.7, 1.3))) for _ in range(self.groups)]
+
+
+def _dense(rows: Iterable[int]) -> list[Case]:
+    return [Case("dense", m, n, k) for m in rows for n, k in _WEIGHTS]
+
+
+def _experts(kind: str, routings: Iterable[tuple[int, int]]) -> list[Case]:
+    return [Case(kind, m, n, k, groups) for groups, m in routings for n, k in _EXPERTS]
+
+
+SUITES = {
+    "decode": _dense([1, 16, 64]),
+    "mid": _dense([128, 512]),
+    "large": _dense([4096]),
+    "contiguous": _experts("contiguous", _ROUTINGS),
+    "masked": _experts("masked", [(6, 1024), (32, 192), (32, 20), (6, 20)]),
+    "ragged": _experts("ragged", _ROUTINGS),
+    "wgrad": [
+        *(Case("wgrad", m, n, 4096) for m, n in [(2112, 7168), (24576, 1536), (7168, 2048)]),
+        *(Case("k_grouped", m, n, k, groups) for groups, k in [(4, 8192), (16, 2048)] for m, n in _EXPERTS),
+    ],
+    "quantize": [Case(cast, 8192, 0, 7168) for cast in CASTS],
+    "linear": [Case("linear", 8192, 4096, 7168)],
+}

@@ -1,0 +1,87 @@
+"""From a case to its result."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from deep_gemm.benchmark import gemms, training
+from deep_gemm.benchmark.cases import CASTS, Case
+from deep_gemm.benchmark.problem import Call, Libraries, Problem
+from deep_gemm.benchmark.results import OURS, Result
+from deep_gemm.benchmark.timing import time_alone, time_in_stream
+
+_PEER_MODULE = "deep_gemm_peer"  # Its own name is ours.
+
+_BUILDERS: dict[str, Callable[[Case, Libraries], Problem]] = {
+    "dense": gemms.dense,
+    "contiguous": gemms.contiguous,
+    "masked": gemms.masked,
+    "ragged": gemms.ragged,
+    "wgrad": gemms.wgrad,
+    "k_grouped": gemms.k_grouped,
+    "linear": training.linear,
+    **dict.fromkeys(CASTS, training.cast),
+}
+
+
+def load_libraries(peer: Path | None) -> Libraries:
+    """This library and, if `peer` is a folder that holds its `deep_gemm/`, DeepGEMM."""
+    libraries = {OURS: importlib.import_module("deep_gemm")}
+    if peer is not None:
+        if _PEER_MODULE not in sys.modules:
+            spec = importlib.util.spec_from_file_location(_PEER_MODULE, peer / "deep_gemm" / "__init__.py")
+            assert spec is not None and spec.loader is not None
+            sys.modules[_PEER_MODULE] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[_PEER_MODULE])
+        libraries["DeepGEMM"] = sys.modules[_PEER_MODULE]
+    for library in libraries.values():
+        if hasattr(library, "set_pdl"):
+            library.set_pdl(True)  # As serving engines do.
+    return libraries
+
+
+def build(case: Case, libraries: Libraries, device: str) -> Problem:
+    torch.manual_seed(case.draw(1)[0])
+    with torch.device(device):
+        return _BUILDERS[case.kind](case, libraries)
+
+
+def check(problem: Problem) -> tuple[dict[str, Call], dict[str, str]]:
+    """The contenders whose results are right, and what went wrong with the rest."""
+    calls, faults = {}, {}
+    for name, contender in problem.contenders.items():
+        try:
+            contender.check()
+            calls[name] = contender.call
+        except Exception as error:  # Each library refuses in its own way.
+            faults[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+    return calls, faults
+
+
+def warm_up(case: Case, peer: Path | None) -> None:
+    """Runs each contender once, so that its kernels are in its cache. Meant for a pool of processes."""
+    check(build(case, load_libraries(peer), "cuda"))
+    torch.cuda.empty_cache()
+
+
+def measure(suite: str, case: Case, libraries: Libraries) -> Result:
+    """A wrong result is never timed."""
+    problem = build(case, libraries, "cuda")
+    calls, faults = check(problem)
+    return Result(
+        suite,
+        case.label,
+        problem.flops,
+        problem.bytes,
+        stream=time_in_stream(calls, problem) if calls else {},
+        alone=time_alone(calls, problem) if calls else {},
+        faults=faults,
+        rival_share=problem.rival_share,
+        saved_bytes=problem.saved_bytes,
+    )

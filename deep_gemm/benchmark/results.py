@@ -1,0 +1,84 @@
+"""Measurements, the figures that follow from them, and their file. None of it needs a GPU."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from deep_gemm.errors import InputError
+
+OURS = "ours"
+
+
+@dataclass(frozen=True)
+class Result:
+    suite: str
+    case: str
+    flops: int
+    bytes: int
+    stream: dict[str, float]  # Seconds a call, for each contender that was right.
+    alone: dict[str, float]
+    faults: dict[str, str] = field(default_factory=dict)  # Why each of the others was not timed.
+    rival_share: float = 1.0  # How much of our work the rivals do.
+    saved_bytes: dict[str, int] = field(default_factory=dict)
+
+    def ratio(self, times: dict[str, float]) -> float | None:
+        """Our speed over the fastest rival's, in `stream` or `alone`."""
+        rivals = [seconds for name, seconds in times.items() if name != OURS]
+        return min(rivals) / self.rival_share / times[OURS] if rivals and OURS in times else None
+
+    def rate(self, name: str, unit: str) -> float:
+        """A contender's throughput in a stream, in "TFLOPS" or "GB/s"."""
+        work = self.flops / 1e12 if unit == "TFLOPS" else self.bytes / 1e9
+        return work * (1 if name == OURS else self.rival_share) / self.stream[name]
+
+
+class Summary(NamedTuple):
+    """Geometric means of the ratios, and the lowest in a stream."""
+
+    stream: float
+    alone: float
+    worst: float
+
+
+def summarize(results: list[Result]) -> Summary | None:
+    """None if nothing could be compared, or if we failed a case: a mean of the rest would flatter us."""
+    stream = [ratio for result in results if (ratio := result.ratio(result.stream))]
+    alone = [ratio for result in results if (ratio := result.ratio(result.alone))]
+    if not stream or any(OURS in result.faults for result in results):
+        return None
+    return Summary(statistics.geometric_mean(stream), statistics.geometric_mean(alone), min(stream))
+
+
+def natural_unit(results: list[Result]) -> str:
+    """GB/s where memory bounds every case, else TFLOPS."""
+    return "GB/s" if all(result.flops < 150 * result.bytes for result in results) else "TFLOPS"
+
+
+@dataclass(frozen=True)
+class Report:
+    gpu: str
+    software: str
+    results: list[Result]
+
+    def suites(self) -> dict[str, list[Result]]:
+        suites: dict[str, list[Result]] = {}
+        for result in self.results:
+            suites.setdefault(result.suite, []).append(result)
+        return suites
+
+    def save(self, path: Path) -> None:
+        summaries = {suite: summarize(results) for suite, results in self.suites().items()}
+        figures = {suite: summary._asdict() for suite, summary in summaries.items() if summary}
+        path.write_text(json.dumps({"summary": figures, **asdict(self)}, indent=1) + "\n")
+
+    @staticmethod
+    def load(path: Path) -> Report:
+        try:
+            saved = json.loads(path.read_bytes())
+            return Report(saved["gpu"], saved["software"], [Result(**result) for result in saved["results"]])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is not a readable file from `bench --json`: {error!r}") from None

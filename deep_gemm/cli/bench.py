@@ -1,0 +1,99 @@
+"""Check and time the kernels beside cuBLASLt and DeepGEMM."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from deep_gemm._version import __version__
+from deep_gemm.benchmark.cases import SUITES, Case
+from deep_gemm.benchmark.measure import load_libraries, measure, warm_up
+from deep_gemm.benchmark.results import OURS, Report
+from deep_gemm.benchmark.table import LEGEND, format_suite
+from deep_gemm.errors import InputError
+from deep_gemm.runtime import hardware
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=SUITES, metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    add("--shape", nargs=3, type=int, action="append", metavar=("M", "N", "K"), help="a dense GEMM; may be repeated")
+    add("--peer", type=Path, metavar="DIR", help="a folder that holds DeepGEMM's deep_gemm/ package")
+    add("--jobs", type=int, default=0, help="processes that compile first; saves minutes on DeepGEMM's first run")
+    add("--json", type=Path, metavar="FILE", help="write every figure there")
+    add("--plot", type=Path, metavar="FILE", help="draw the results there (needs matplotlib)")
+    add("--from-json", type=Path, metavar="FILE", help="show an earlier run instead of timing; needs no GPU")
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_arguments(args)
+    report = _recall(args.from_json, args.suites) if args.from_json else _measure(args)
+    if args.json:
+        report.save(args.json)
+    if args.plot:
+        from deep_gemm.benchmark.plot import save_plot
+
+        save_plot(report, args.plot)
+    return int(any(OURS in result.faults for result in report.results))
+
+
+def _check_arguments(args: argparse.Namespace) -> None:
+    """Finds now what would otherwise fail after a minute of timing."""
+    for shape in args.shape or ():
+        if min(shape) < 1:
+            raise InputError(f"--shape is {' '.join(map(str, shape))}, but its sizes must be positive")
+    if args.from_json and (args.shape or args.peer):
+        raise InputError("--from-json times nothing, so it takes neither --shape nor --peer")
+    if args.peer and not (args.peer / "deep_gemm" / "__init__.py").is_file():
+        raise InputError(f"--peer is {args.peer}, which holds no deep_gemm/__init__.py")
+    for flag, path in (("--json", args.json), ("--plot", args.plot)):
+        if path and not path.parent.is_dir():
+            raise InputError(f"{flag} is {path}, but the folder {path.parent} does not exist")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise InputError("--plot needs matplotlib: pip install matplotlib")
+
+
+def _recall(path: Path, suites: list[str] | None) -> Report:
+    saved = Report.load(path)
+    report = Report(saved.gpu, saved.software, [r for r in saved.results if not suites or r.suite in suites])
+    if not report.results:
+        raise InputError(f"{path} has none of the suites asked for; it has: {', '.join(saved.suites())}")
+    _print_heading(report)
+    for suite, results in report.suites().items():
+        print(f"\n{format_suite(suite, results)}")
+    return report
+
+
+def _measure(args: argparse.Namespace) -> Report:
+    gpu = hardware.current_gpu(start_cuda=True)
+    if gpu is None or not gpu.is_hopper:
+        found = "torch sees no GPU" if gpu is None else f"this one is an {gpu.name}"
+        raise InputError(f"timing needs a Hopper GPU, and {found}; --from-json shows an earlier run without one")
+
+    suites = {name: SUITES[name] for name in args.suites or ([] if args.shape else SUITES)}
+    if args.shape:
+        suites["shapes"] = [Case("dense", *shape) for shape in args.shape]
+    if args.jobs > 0:
+        cases = [case for suite in suites.values() for case in suite]
+        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+            list(tqdm(pool.map(partial(warm_up, peer=args.peer), cases), "compiling", len(cases), disable=None))
+
+    libraries = load_libraries(args.peer)
+    report = Report(gpu.name, f"deep_gemm {__version__}, torch {torch.__version__}", [])
+    _print_heading(report)
+    for suite, cases in suites.items():
+        results = [measure(suite, case, libraries) for case in tqdm(cases, suite, leave=False, disable=None)]
+        print(f"\n{format_suite(suite, results)}", flush=True)
+        report.results.extend(results)
+    return report
+
+
+def _print_heading(report: Report) -> None:
+    print(f"{report.gpu}; {report.software}\n{LEGEND}")
