@@ -1,0 +1,208 @@
+"""Every operation as a `torch.library` operator, and under `torch.compile`."""
+
+import importlib.util
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import deep_gemm
+from deep_gemm import utils
+from deep_gemm.nn import Fp8Linear, FrozenFp8Linear
+from deep_gemm.ops import library
+from deep_gemm.testing import assert_bitwise_equal
+from tests.support.cases import Contiguous, Dense, KGrouped, Masked
+
+ROW_COUNTS = (300, 384, 517)  # Unlike any other size here, or torch would take them for the same symbol.
+
+
+def gemm(name, case, *extra, **options):
+    """A function of tensors that calls a GEMM and returns its `d`, and the arguments for it."""
+
+    def call(a, b, d, *extra):
+        getattr(deep_gemm, name)(a, b, d, *(d if item is ... else item for item in extra), **options)
+        return d
+
+    case.reset()
+    return call, (case.lhs, case.rhs, case.d, *extra)
+
+
+def dense(device, m):
+    return gemm("fp8_gemm_nt", Dense(device, m, 256, 640))
+
+
+def dense_with_epilogue(device, m):
+    def call(a, b, c, bias):
+        d = torch.empty_like(c)
+        deep_gemm.fp8_gemm_nn(a, (b[0].T, b[1].T), d, c, alpha=0.5, bias=bias)
+        return d
+
+    case = Dense(device, m, 256, 640, c="separate", bias=torch.float32)
+    return call, (case.lhs, case.rhs, case.c, case.bias)
+
+
+def accumulating(device, m):
+    case = Dense(device, m, 256, 640, block_n=1, dtype=torch.float32, c="in_place")
+    return gemm("fp8_gemm_nt", case, ..., recipe=(1, 1, 128))
+
+
+def row_ids(device, m):
+    case = Contiguous(device, "row_ids", [100, 0, m - 130], 256, 640, m=m)
+    return gemm("m_grouped_fp8_gemm_nt_contiguous", case, case.routing)
+
+
+def prefix_sums(device, m):
+    case = Contiguous(device, "prefix_sums", [100, 0, m - 130], 256, 640, m=m)
+    return gemm("m_grouped_fp8_gemm_nt_contiguous", case, case.routing, use_psum_layout=True)
+
+
+def ragged(device, m):
+    case = Contiguous(device, "ragged", [100, 0, m - 100], 256, 640)
+    return gemm("m_grouped_fp8_gemm_nt_ragged", case, case.routing)
+
+
+def masked(device, m):
+    case = Masked(device, [m, m, m], m, 256, 640)
+    return gemm("m_grouped_fp8_gemm_nt_masked", case, case.routing, 64)
+
+
+def k_grouped(form):
+    def build(device, m):
+        case = KGrouped(device, form, [512, 0, 128], m, 256)
+        return gemm(f"k_grouped_fp8_gemm_{form}_contiguous", case, case.ks_cpu, case.routing, ...)
+
+    return build
+
+
+def casts(device, m):
+    def call(x):
+        return (
+            utils.per_token_cast_to_fp8(x, False),
+            utils.per_token_cast_to_fp8(x, True, 32, True),
+            utils.per_channel_cast_to_fp8(x.T, False),
+            utils.per_block_cast_to_fp8(x, False),
+            utils.per_token_cast_to_fp8_and_transpose(x),
+            utils.per_block_cast_to_fp8_and_transpose(x),
+        )
+
+    torch.manual_seed(m)
+    return call, (torch.randn(m, 640, dtype=torch.bfloat16, device=device),)
+
+
+PROGRAMS = {
+    **{build.__name__: build for build in (dense, dense_with_epilogue, accumulating, casts)},
+    **{build.__name__: build for build in (row_ids, prefix_sums, ragged, masked)},
+    "k_grouped_nt": k_grouped("nt"),
+    "k_grouped_tn": k_grouped("tn"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _one_graph():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield
+
+
+def assert_same(results, expected):
+    for result, wanted in zip(tree_leaves(results), tree_leaves(expected), strict=True):
+        assert_bitwise_equal(result, wanted)
+
+
+def mark_rows_dynamic(arguments, m):
+    for tensor in tree_leaves(arguments):
+        for dim, size in enumerate(getattr(tensor, "shape", ())):
+            if size % m == 0:
+                torch._dynamo.mark_dynamic(tensor, dim)
+
+
+def operator_calls(program, device):
+    """The operators that tracing would record, with their arguments."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == library.NAMESPACE:
+                calls.append((operator, args))
+            return operator(*args, **kwargs or {})
+
+    call, arguments = PROGRAMS[program](device, ROW_COUNTS[0])
+    with pytest.MonkeyPatch.context() as patch, Recorder():
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        call(*arguments)
+    assert calls
+    return calls
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_operators_keep_their_promises(device, program):
+    for operator, args in operator_calls(program, device):
+        # The schema check cannot compare FP8 tensors, so the bytes of what is only read are compared here.
+        written = [arg for arg, formal in zip(args, operator._schema.arguments, strict=False) if formal.is_write]
+        read = [arg for arg in args if isinstance(arg, torch.Tensor) and not any(arg is other for other in written)]
+        before = [tensor.clone() for tensor in read]
+        operator(*args)
+        assert_same(read, before)
+        checks = ["test_autograd_registration", "test_faketensor"]
+        if written:  # This check compares results by value, which torch cannot do for the casts' FP8.
+            checks.append("test_aot_dispatch_dynamic")
+        torch.library.opcheck(operator, args, test_utils=checks)
+
+
+def test_every_operator_is_covered():
+    prefix = f"{library.NAMESPACE}::"
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)}
+    assert registered == {operator.name() for program in PROGRAMS for operator, _ in operator_calls(program, "cpu")}
+
+
+@pytest.mark.parametrize(
+    ("program", "backend"),
+    [
+        *((program, "aot_eager") for program in PROGRAMS),
+        pytest.param("accumulating", "inductor", marks=pytest.mark.heavy),
+    ],
+)
+def test_one_graph_gives_eager_bits_for_any_m(device, program, backend):
+    compiled = None
+    for m in ROW_COUNTS:
+        (call, arguments), (_, twins) = (PROGRAMS[program](device, m) for _ in range(2))
+        compiled = compiled or torch.compile(call, fullgraph=True, backend=backend)
+        mark_rows_dynamic(arguments, m)
+        assert_same(compiled(*arguments), call(*twins))
+        assert_same(*([x for x in tree_leaves(each) if torch.is_tensor(x)] for each in (arguments, twins)))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.heavy)])
+def test_a_layer_trains_in_one_graph(device, backend):
+    # Inductor would sum a bias's gradient in an order of its own.
+    layer = Fp8Linear(256, 640, bias=backend != "inductor", device=device, dtype=torch.bfloat16)
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    for m in (*ROW_COUNTS, 129):  # Up to 128 tokens have one scale, and torch specialises on a size of 1.
+        x = torch.randn(m, 256, dtype=torch.bfloat16, device=device, requires_grad=True)
+        grad = x.new_empty(m, 640).normal_()
+        torch._dynamo.mark_dynamic(x, 0)
+        results = [(y, torch.autograd.grad(y, [x, *layer.parameters()], grad)) for y in (compiled(x), layer(x))]
+        assert_same(*results)
+
+
+def test_a_checkpoint_layer_infers_in_one_graph(device):
+    layer = FrozenFp8Linear(*utils.per_block_cast_to_fp8(torch.randn(640, 256, device=device), False))
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        for length in (7, 64, 150):
+            x = torch.randn(2, length, 256, device=device)
+            torch._dynamo.mark_dynamic(x, 1)
+            assert_same(compiled(x), layer(x))
+
+
+def test_registering_again_keeps_the_operator():
+    """As happens when a module is reloaded, or the package is imported afresh."""
+    spec = importlib.util.find_spec("deep_gemm.ops.quantize")
+    again = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(again)
+    x = torch.randn(4, 128)
+    assert_same(
+        torch.compile(again.per_block_cast_to_fp8, fullgraph=True, backend="eager")(x), utils.per_block_cast_to_fp8(x)
+    )
