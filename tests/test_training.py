@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 pytestmark = pytest.mark.heavy
 
@@ -46,5 +47,6 @@ def test_the_example_follows_bf16_and_plots_under_torchrun(tmp_path):
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on the CPU")
 def test_ddp_and_fsdp_average_the_gradients():
     assert sorted(python(*TORCHRUN, ROOT / "tests" / "two_ranks.py").splitlines()) == ["rank 0 agrees", "rank 1 agrees"]
