@@ -22,6 +22,8 @@ SMALL = [
     *(Case(kind, 132, 256, 512) for kind in ("dense", "wgrad", "linear")),
     *(Case(kind, 128, 256, 256, groups=3) for kind in ("contiguous", "ragged", "masked", "k_grouped")),
     *(Case(kind, 256, 0, 384) for kind in CASTS),
+    Case("logits", 40, 200, 128),
+    Case("paged_logits", 2, 200, 128, groups=3),
 ]
 
 

@@ -56,4 +56,6 @@ SUITES = {
     ],
     "quantize": [Case(cast, 8192, 0, 7168) for cast in CASTS],
     "linear": [Case("linear", 8192, 4096, 7168)],
+    "logits": [Case("logits", m, n, 128) for m in (2048, 4096) for n in (4096, 16384, 65536)],
+    "paged_logits": [Case("paged_logits", m, n, 128, g) for g in (16, 64, 256) for m in (1, 2) for n in (8192, 32768)],
 }

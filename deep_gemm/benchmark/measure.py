@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from deep_gemm.benchmark import gemms, training
+from deep_gemm.benchmark import gemms, logits, training
 from deep_gemm.benchmark.cases import CASTS, Case
 from deep_gemm.benchmark.problem import Call, Libraries, Problem
 from deep_gemm.benchmark.results import OURS, Result
@@ -26,6 +26,8 @@ _BUILDERS: dict[str, Callable[[Case, Libraries], Problem]] = {
     "wgrad": gemms.wgrad,
     "k_grouped": gemms.k_grouped,
     "linear": training.linear,
+    "logits": logits.dense,
+    "paged_logits": logits.paged,
     **dict.fromkeys(CASTS, training.cast),
 }
 
