@@ -24,6 +24,7 @@ SMALL = [
     *(Case(kind, 256, 0, 384) for kind in CASTS),
     Case("logits", 40, 200, 128),
     Case("paged_logits", 2, 200, 128, groups=3),
+    *(Case("prenorm", 20, 24, 512, splits) for splits in (1, 3)),
 ]
 
 

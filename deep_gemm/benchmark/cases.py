@@ -58,4 +58,5 @@ SUITES = {
     "linear": [Case("linear", 8192, 4096, 7168)],
     "logits": [Case("logits", m, n, 128) for m in (2048, 4096) for n in (4096, 16384, 65536)],
     "paged_logits": [Case("paged_logits", m, n, 128, g) for g in (16, 64, 256) for m in (1, 2) for n in (8192, 32768)],
+    "prenorm": [Case("prenorm", m, 24, k, g) for g in (1, 16) for m in (16, 128, 1024, 8192) for k in (16384, 28672)],
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from deep_gemm.benchmark import gemms, logits, training
+from deep_gemm.benchmark import gemms, logits, prenorm, training
 from deep_gemm.benchmark.cases import CASTS, Case
 from deep_gemm.benchmark.problem import Call, Libraries, Problem
 from deep_gemm.benchmark.results import OURS, Result
@@ -28,6 +28,7 @@ _BUILDERS: dict[str, Callable[[Case, Libraries], Problem]] = {
     "linear": training.linear,
     "logits": logits.dense,
     "paged_logits": logits.paged,
+    "prenorm": prenorm.prenorm,
     **dict.fromkeys(CASTS, training.cast),
 }
 
