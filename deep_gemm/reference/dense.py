@@ -1,4 +1,6 @@
-"""The block-scaled FP8 product that every GEMM is built from."""
+"""The product that every GEMM is built from: of block-scaled FP8 operands, or of BF16 ones, whose scales are None."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +11,9 @@ BLOCK = 128
 @torch.no_grad()
 def gemm(
     a: Tensor,
-    scale_a: Tensor,
+    scale_a: Tensor | None,
     b: Tensor,
-    scale_b: Tensor,
+    scale_b: Tensor | None,
     d: Tensor,
     c: Tensor | None = None,
     alpha: float = 1.0,
@@ -25,17 +27,37 @@ def gemm(
 
         a[m, k] * scale_a[m, k // block_k] * b[n, k] * scale_b[n // block_n, k // block_k]
     """
-    scale_b = scale_b.repeat_interleave(block_n, dim=0)[: b.shape[0]]
-    total = torch.zeros(d.shape, dtype=torch.float32, device=d.device)
-    for block, start in enumerate(range(0, a.shape[1], block_k)):
-        ks = slice(start, start + block_k)
-        # A sum of 128 E4M3 products needs at most 43 bits, so FP64 holds it exactly. Its bits therefore do not depend
-        # on the order in which the BLAS library adds, which changes with M and with the strides.
-        partial = (a[:, ks].double() @ b[:, ks].double().T).float()
-        total += partial.mul_(torch.outer(scale_a[:, block], scale_b[:, block]))
+    if scale_a is None or scale_b is None:
+        total = _plain_product(a, b)
+    else:
+        total = _scaled_product(a, scale_a, b, scale_b.repeat_interleave(block_n, dim=0)[: len(b)], block_k)
     total *= alpha
     if bias is not None:
         total += bias
     if c is not None:
         total += c
     d.copy_(total)
+
+
+def part(x: Tensor | None, index: Any) -> Tensor | None:
+    """`x[index]`, for a tensor that may be absent."""
+    return None if x is None else x[index]
+
+
+def _scaled_product(a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, block_k: int) -> Tensor:
+    total = a.new_zeros((len(a), len(b)), dtype=torch.float32)
+    for block, start in enumerate(range(0, a.shape[1], block_k)):
+        ks = slice(start, start + block_k)
+        # A sum of 128 E4M3 products needs at most 43 bits, so FP64 holds it exactly. Its bits therefore do not depend
+        # on the order in which the BLAS library adds, which changes with M and with the strides.
+        partial = (a[:, ks].double() @ b[:, ks].double().T).float()
+        total += partial.mul_(torch.outer(scale_a[:, block], scale_b[:, block]))
+    return total
+
+
+def _plain_product(a: Tensor, b: Tensor) -> Tensor:
+    # BF16 has too wide a range for sums to be exact in FP64, so this fixes their order instead of leaving it to BLAS.
+    total = a.new_zeros((len(a), len(b)), dtype=torch.float64)
+    for column_a, column_b in zip(a.T.contiguous().double(), b.T.contiguous().double(), strict=True):
+        total.addr_(column_a, column_b)
+    return total.float()

@@ -1,7 +1,8 @@
 """GEMMs whose rows are divided among groups: the rows of group g multiply `b[g]`.
 
-`b` is [G, N, K], with scales in 128x128 blocks. The forms differ only in how they say which rows are whose. That
-description lives on the GPU, where it cannot be checked without waiting, so each form gives every value a meaning.
+`b` is [G, N, K], with scales in 128x128 blocks; BF16 operands have None for scales. The forms differ only in how they
+say which rows are whose. That description lives on the GPU, where it cannot be checked without waiting, so each form
+gives every value a meaning.
 """
 
 from collections.abc import Iterator
@@ -10,12 +11,20 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from deep_gemm.reference.dense import gemm
+from deep_gemm.reference.dense import gemm, part
 
 
 @torch.no_grad()
 def row_ids(
-    a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, d: Tensor, ids: Tensor, alignment: int, zero_padding: bool
+    a: Tensor,
+    scale_a: Tensor | None,
+    b: Tensor,
+    scale_b: Tensor | None,
+    d: Tensor,
+    ids: Tensor,
+    alignment: int,
+    zero_padding: bool,
+    alpha: float = 1.0,
 ) -> None:
     """`ids` gives each row's group, and the first id in a block of `alignment` rows decides for that block.
 
@@ -28,14 +37,22 @@ def row_ids(
         group, end = block[0], start
         if 0 <= group < len(b):
             end += len(list(takewhile(group.__eq__, block)))
-            gemm(a[start:end], scale_a[start:end], b[group], scale_b[group], d[start:end])
+            _multiply(a, scale_a, b, scale_b, d, group, slice(start, end), alpha)
         if zero_padding:
             d[end : start + alignment] = 0
 
 
 @torch.no_grad()
 def prefix_sums(
-    a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, d: Tensor, ends: Tensor, alignment: int, zero_padding: bool
+    a: Tensor,
+    scale_a: Tensor | None,
+    b: Tensor,
+    scale_b: Tensor | None,
+    d: Tensor,
+    ends: Tensor,
+    alignment: int,
+    zero_padding: bool,
+    alpha: float = 1.0,
 ) -> None:
     """`ends` gives each group's end row, as `aligned_spans` reads it. An alignment of 1 is the ragged form.
 
@@ -44,17 +61,19 @@ def prefix_sums(
     """
     for group, (start, end) in enumerate(aligned_spans(ends, alignment, len(a))):
         if start < end:
-            gemm(a[start:end], scale_a[start:end], b[group], scale_b[group], d[start:end])
+            _multiply(a, scale_a, b, scale_b, d, group, slice(start, end), alpha)
             if zero_padding:
                 d[end : _align(end, alignment)] = 0
 
 
 @torch.no_grad()
-def masked(a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, d: Tensor, counts: Tensor) -> None:
+def masked(
+    a: Tensor, scale_a: Tensor | None, b: Tensor, scale_b: Tensor | None, d: Tensor, counts: Tensor, alpha: float = 1.0
+) -> None:
     """`a` is [G, T, K], and the first `counts[g]` rows of group g are live, clamped to 0..T. The rest are untouched."""
     for group, count in enumerate(counts.tolist()):
         if count > 0:
-            gemm(a[group, :count], scale_a[group, :count], b[group], scale_b[group], d[group, :count])
+            _multiply(a, scale_a, b, scale_b, d, group, (group, slice(count)), alpha)
 
 
 def aligned_spans(ends: Tensor, alignment: int, limit: int) -> Iterator[tuple[int, int]]:
@@ -67,6 +86,19 @@ def aligned_spans(ends: Tensor, alignment: int, limit: int) -> Iterator[tuple[in
         end = max(start, min(end, limit))
         yield start, end
         start = min(_align(end, alignment), limit)
+
+
+def _multiply(
+    a: Tensor,
+    scale_a: Tensor | None,
+    b: Tensor,
+    scale_b: Tensor | None,
+    d: Tensor,
+    group: int,
+    rows: slice | tuple[int, slice],
+    alpha: float,
+) -> None:
+    gemm(a[rows], part(scale_a, rows), b[group], part(scale_b, group), d[rows], alpha=alpha)
 
 
 def _align(value: int, alignment: int) -> int:
