@@ -4,7 +4,7 @@
     case.run()  # Poisons `d`, calls the public function, and checks every element of `d` and the memory around it.
 
 The tensors are plain attributes, which a test may replace or edit: the expected result is worked out when it is needed,
-and shares no code with `deep_gemm.reference`.
+and shares no code with `deep_gemm.reference`. With `operands="bf16"` a case calls the BF16 function, with no scales.
 """
 
 from itertools import accumulate
@@ -17,22 +17,35 @@ from tests.support.settings import group_alignment
 from tests.support.tensors import Source, align, bits, blank, ceil_div, laid_out
 
 
+def operand(data, scales):
+    """As the public functions take it: a pair in FP8, and a bare tensor in BF16."""
+    return data if scales is None else (data, scales)
+
+
+def part(x, index):
+    return None if x is None else x[index]
+
+
+def transposed(x):
+    return None if x is None else x.mT
+
+
 class Case:
     """Subclasses set `a`, `scale_a`, `b`, `scale_b` and `d`, and define `launch` and `expected`."""
 
     addend = bias = routing = None
     in_place = False
 
-    def __init__(self, device, values, seed):
-        self.source = Source(device, values, seed)
+    def __init__(self, device, values, seed, operands="fp8"):
+        self.source, self.operands = Source(device, values, seed, operands), operands
 
     @property
     def lhs(self):
-        return self.a, self.scale_a
+        return operand(self.a, self.scale_a)
 
     @property
     def rhs(self):
-        return self.b, self.scale_b
+        return operand(self.b, self.scale_b)
 
     @property
     def c(self):
@@ -72,6 +85,10 @@ class Case:
         self.check()
         return result
 
+    def function(self, name):
+        """The public function for these operands, whose type stands as {} in `name`."""
+        return getattr(deep_gemm, name.format(self.operands))
+
     def _make_output(self, shape, dtype, device, c=None):
         assert c in (None, "separate", "in_place")
         self.d = blank(shape, dtype, device)
@@ -84,26 +101,26 @@ class Dense(Case):
 
     def __init__(
         self, device, m, n, k, *, form="nt", dtype=torch.bfloat16, c=None, alpha=None, bias=None, block_n=128,
-        values="gaussian", seed=0,
+        block_k=128, operands="fp8", values="gaussian", seed=0,
     ):  # fmt: skip
-        super().__init__(device, values, seed)
-        self.form, self.alpha, self.block_n = form, alpha, block_n
-        self.a, self.scale_a = self.source.data(m, k), self.source.scales(m, ceil_div(k, 128))
-        self.b, self.scale_b = self.source.data(n, k), self.source.scales(ceil_div(n, block_n), ceil_div(k, 128))
+        super().__init__(device, values, seed, operands)
+        self.form, self.alpha, self.block_n, self.block_k = form, alpha, block_n, block_k
+        self.a, self.scale_a = self.source.data(m, k), self.source.scales(m, ceil_div(k, block_k))
+        self.b, self.scale_b = self.source.data(n, k), self.source.scales(ceil_div(n, block_n), ceil_div(k, block_k))
         self.bias = self.source.addend(bias, n) if bias else None
         self._make_output((m, n), dtype, device, c)
 
     def launch(self, **options):
-        lhs = self.lhs if self.form[0] == "n" else (self.a.T, self.scale_a.T)
-        rhs = self.rhs if self.form[1] == "t" else (self.b.T, self.scale_b.T)
-        recipe = (1, 1, 128) if self.block_n == 1 else None
+        lhs = self.lhs if self.form[0] == "n" else operand(self.a.T, transposed(self.scale_a))
+        rhs = self.rhs if self.form[1] == "t" else operand(self.b.T, transposed(self.scale_b))
+        recipe = None if self.block_n == self.block_k == 128 else (1, self.block_n, self.block_k)
         keywords = {"c": self.c, "alpha": self.alpha, "bias": self.bias, "recipe": recipe} | options
         given = {name: value for name, value in keywords.items() if value is not None}
-        return getattr(deep_gemm, f"fp8_gemm_{self.form}")(lhs, rhs, self.d, **given)
+        return self.function("{}_gemm_" + self.form)(lhs, rhs, self.d, **given)
 
     def expected(self):
-        result = product(*self.lhs, *self.rhs, self.block_n).times(1 if self.alpha is None else self.alpha)
-        return result.plus(self.bias).plus(self.addend)
+        result = product(self.a, self.scale_a, self.b, self.scale_b, self.block_n, self.block_k)
+        return result.times(1 if self.alpha is None else self.alpha).plus(self.bias).plus(self.addend)
 
 
 class MGrouped(Case):
@@ -111,7 +128,7 @@ class MGrouped(Case):
 
     def _make_tensors(self, row_shape, groups, n, k, device):
         self._clean = self.source.data(*row_shape, k), self.source.scales(*row_shape, ceil_div(k, 128))
-        self.a, self.scale_a = (tensor.clone() for tensor in self._clean)
+        self.a, self.scale_a = (None if tensor is None else tensor.clone() for tensor in self._clean)
         self.b = self.source.data(groups, n, k)
         self.scale_b = self.source.scales(groups, ceil_div(n, 128), ceil_div(k, 128))
         self._make_output((*row_shape, n), torch.bfloat16, device)
@@ -123,15 +140,16 @@ class MGrouped(Case):
         for _, rows in spans:
             self.live[rows] = True
         self.live = self.live.to(self.a.device)
-        for tensor, clean in zip(self.lhs, self._clean, strict=True):
-            bits(tensor).copy_(torch.where(self.live[..., None], bits(clean), -1))
+        for tensor, clean in zip((self.a, self.scale_a), self._clean, strict=True):
+            if tensor is not None:
+                bits(tensor).copy_(torch.where(self.live[..., None], bits(clean), -1))
 
     def expected(self):
         result = Expected.untouched(self.d)
         for rows in self.zero_rows:
             result.value[rows] = 0
         for group, rows in self.spans:
-            result.put(rows, product(self.a[rows], self.scale_a[rows], self.b[group], self.scale_b[group]))
+            result.put(rows, product(self.a[rows], part(self.scale_a, rows), self.b[group], part(self.scale_b, group)))
         return result
 
 
@@ -143,10 +161,10 @@ class Contiguous(MGrouped):
     """
 
     def __init__(
-        self, device, form, sizes, n, k, *, alignment=128, m=None, order=None, zero_padding=True, values="gaussian",
-        seed=0,
+        self, device, form, sizes, n, k, *, alignment=128, m=None, order=None, zero_padding=True, operands="fp8",
+        values="gaussian", seed=0,
     ):  # fmt: skip
-        super().__init__(device, values, seed)
+        super().__init__(device, values, seed, operands)
         self.form, self.zero_padding = form, zero_padding
         self.alignment = 1 if form == "ragged" else alignment
         m = sum(align(size, self.alignment) for size in sizes) if m is None else m
@@ -174,20 +192,21 @@ class Contiguous(MGrouped):
 
     def launch(self, **options):
         if self.form == "ragged":
-            return deep_gemm.m_grouped_fp8_gemm_nt_ragged(self.lhs, self.rhs, self.d, self.routing, **options)
+            return self.function("m_grouped_{}_gemm_nt_ragged")(self.lhs, self.rhs, self.d, self.routing, **options)
         if self.form == "prefix_sums":
             options["use_psum_layout"] = True
         if not self.zero_padding:
             options["ensure_zero_padding"] = False
         with group_alignment(self.alignment):
-            return deep_gemm.m_grouped_fp8_gemm_nt_contiguous(self.lhs, self.rhs, self.d, self.routing, **options)
+            gemm = self.function("m_grouped_{}_gemm_nt_contiguous")
+            return gemm(self.lhs, self.rhs, self.d, self.routing, **options)
 
 
 class Masked(MGrouped):
     """Groups with room for `capacity` rows, of which the first `sizes[g]` are live."""
 
-    def __init__(self, device, sizes, capacity, n, k, *, values="gaussian", seed=0):
-        super().__init__(device, values, seed)
+    def __init__(self, device, sizes, capacity, n, k, *, operands="fp8", values="gaussian", seed=0):
+        super().__init__(device, values, seed, operands)
         self.expected_m = ceil_div(sum(sizes), len(sizes))
         self._make_tensors((len(sizes), capacity), len(sizes), n, k, device)
         self.routing = torch.empty(len(sizes), dtype=torch.int32, device=device)
@@ -201,7 +220,7 @@ class Masked(MGrouped):
 
     def launch(self, expected_m=None, **options):
         hint = self.expected_m if expected_m is None else expected_m
-        return deep_gemm.m_grouped_fp8_gemm_nt_masked(self.lhs, self.rhs, self.d, self.routing, hint, **options)
+        return self.function("m_grouped_{}_gemm_nt_masked")(self.lhs, self.rhs, self.d, self.routing, hint, **options)
 
 
 class KGrouped(Case):
@@ -209,9 +228,9 @@ class KGrouped(Case):
 
     def __init__(
         self, device, form, sizes, m, n, *, dtype=torch.float32, c="in_place", block_k=128, alignment=128,
-        values="gaussian", seed=0,
+        operands="fp8", values="gaussian", seed=0,
     ):  # fmt: skip
-        super().__init__(device, values, seed)
+        super().__init__(device, values, seed, operands)
         self.form, self.block_k, self.alignment = form, block_k, alignment
         k, blocks = sum(self._extents(sizes)), sum(ceil_div(size, block_k) for size in sizes)
         if form == "nt":
@@ -236,7 +255,9 @@ class KGrouped(Case):
                     bits(data)[end : align(end, self.alignment)] = 0
 
     def launch(self, **options):
-        gemm = getattr(deep_gemm, f"k_grouped_fp8_gemm_{'nt' if self.form == 'nt' else 'tn'}_contiguous")
+        gemm = self.function(
+            "k_grouped_{}_gemm_nt_contiguous" if self.form == "nt" else "k_grouped_{}_gemm_tn_contiguous"
+        )
         if self.form == "prefix_sums":
             options["use_psum_layout"] = True
         if self.block_k != 128:
@@ -248,7 +269,8 @@ class KGrouped(Case):
         result, first_block = Expected.untouched(self.d), 0
         for group, (start, size) in enumerate(zip(self._starts, self.sizes, strict=True)):
             blocks = slice(first_block, first_block + ceil_div(size, self.block_k))
-            lhs, rhs = (self._part(*operand, start, size, blocks) for operand in (self.lhs, self.rhs))
+            lhs = self._part(self.a, self.scale_a, start, size, blocks)
+            rhs = self._part(self.b, self.scale_b, start, size, blocks)
             result.put(group, product(*lhs, *rhs, 1, self.block_k))
             first_block = blocks.stop
         return result.plus(self.addend)
@@ -261,7 +283,73 @@ class KGrouped(Case):
         if self.form == "nt":
             channels = len(scales)
             return data[channels * start : channels * (start + size)].view(channels, size), scales[:, blocks]
-        return data[start : start + size].T, scales[blocks].T
+        return data[start : start + size].T, transposed(part(scales, blocks))
+
+
+class PerHead(Case):
+    """`einsum` or `fp8_einsum` of "bhr,hdr->bhd" or "bhd,hdr->bhr". `b` is [heads, N, K] whichever it is."""
+
+    def __init__(self, device, expr, tokens, heads, n, k, *, operands="bf16", values="gaussian", seed=0):
+        super().__init__(device, values, seed, operands)
+        self.expr = expr
+        self.a, self.scale_a = self.source.data(tokens, heads, k), self.source.scales(tokens, heads, ceil_div(k, 128))
+        self.b, self.scale_b = (
+            self.source.data(heads, n, k),
+            self.source.scales(heads, ceil_div(n, 128), ceil_div(k, 128)),
+        )
+        if expr == "bhd,hdr->bhr":
+            self.lay_out(b="column_major")
+        self._make_output((tokens, heads, n), torch.bfloat16, device)
+
+    def launch(self, **options):
+        rhs = self.rhs if self.expr == "bhr,hdr->bhd" else operand(self.b.mT, transposed(self.scale_b))
+        einsum = deep_gemm.fp8_einsum if self.operands == "fp8" else deep_gemm.einsum
+        return einsum(self.expr, self.lhs, rhs, self.d, **options)
+
+    def expected(self):
+        result = Expected.untouched(self.d)
+        for head in range(len(self.b)):
+            rows = slice(None), head
+            result.put(rows, product(self.a[rows], part(self.scale_a, rows), self.b[head], part(self.scale_b, head)))
+        return result
+
+
+class BatchSum(Case):
+    """`einsum("bmk,bnk->mn")`, into BF16 or onto an FP32 `d`."""
+
+    def __init__(self, device, batch, m, n, k, *, dtype=torch.float32, values="gaussian", seed=0):
+        super().__init__(device, values, seed, "bf16")
+        self.a, self.b = self.source.data(batch, m, k), self.source.data(batch, n, k)
+        self.scale_a = self.scale_b = None
+        self._make_output((m, n), dtype, device, "in_place" if dtype == torch.float32 else None)
+
+    def launch(self, **options):
+        return deep_gemm.einsum("bmk,bnk->mn", self.a, self.b, self.d, self.c, **options)
+
+    def expected(self):
+        a, b = (x.transpose(0, 1).flatten(1) for x in (self.a, self.b))
+        return product(a, None, b, None).plus(self.addend)
+
+
+class SkipHeadMid(Dense):
+    """A dense FP8 product whose output has an untouched gap in each head."""
+
+    def __init__(self, device, m, heads, splits, k, **options):
+        left, _, right = self.splits = splits
+        super().__init__(device, m, heads * (left + right), k, **options)
+        self._make_output((m, heads * sum(splits)), self.d.dtype, device)
+
+    def launch(self, **options):
+        return deep_gemm.fp8_gemm_nt_skip_head_mid(self.lhs, self.rhs, self.d, self.splits, **options)
+
+    def expected(self):
+        left, mid, right = self.splits
+        columns = [
+            column for column in range(self.d.shape[1]) if not left <= column % (left + mid + right) < left + mid
+        ]
+        result = Expected.untouched(self.d)
+        result.put((slice(None), columns), super().expected())
+        return result
 
 
 # A small problem of every kind, as a function of the device, for the properties that all GEMMs share.

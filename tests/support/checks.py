@@ -40,8 +40,12 @@ def product(a, scale_a, b, scale_b, block_n=128, block_k=128):
     """The product of `a` [M, K] and `b` [N, K], with the error that Hopper's tensor cores may make.
 
     They truncate each term 13 bits below the largest value in the sum. With mixed signs the errors mostly cancel; with
-    one sign they add up to about 0.1% of the result.
+    one sign they add up to about 0.1% of the result. BF16 operands, whose scales are None, lose at most the last
+    bit of the FP32 sum in each step of 16 terms.
     """
+    if scale_a is None:
+        x, y = a.double(), b.double()
+        return Expected(x @ y.T, 2**-23 * (8 + a.shape[1] / 16) * (x.abs() @ y.abs().T))
     x, y = dequantized(a, scale_a, 1, block_k), dequantized(b, scale_b, block_n, block_k)
     value = x @ y.T
     return Expected(value, 2**-11 * (x.abs() @ y.abs().T) + 2**-8 * value.abs())

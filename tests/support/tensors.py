@@ -69,19 +69,23 @@ class Source:
     gaussian: data fills the range of E4M3, and scales spread over 4x, so that a misplaced one shows.
     positive: the same without signs, so that errors of truncation add up and do not cancel.
     integer: small integers and power-of-two scales, for which every step before the last rounding is exact.
+
+    With `operands="bf16"` the data is of about the size that scaled FP8 data stands for, and scales are None.
     """
 
-    def __init__(self, device, kind="gaussian", seed=0):
-        self.kind = kind
+    def __init__(self, device, kind="gaussian", seed=0, operands="fp8"):
+        self.kind, self._dtype = kind, {"fp8": FP8, "bf16": torch.bfloat16}[operands]
         self._options = {"device": device, "generator": torch.Generator(device).manual_seed(seed)}
 
     def data(self, *shape):
         if self.kind == "integer":
-            return self._integers(-3, 3, shape).to(FP8)
-        values = torch.randn(shape, **self._options).mul_(100).clamp_(-448, 448)
-        return (values.abs_() if self.kind == "positive" else values).to(FP8)
+            return self._integers(-3, 3, shape).to(self._dtype)
+        values = torch.randn(shape, **self._options).mul_(100 if self._dtype == FP8 else 1).clamp_(-448, 448)
+        return (values.abs_() if self.kind == "positive" else values).to(self._dtype)
 
     def scales(self, *shape):
+        if self._dtype != FP8:
+            return None
         if self.kind == "integer":
             return torch.tensor([0.5, 1.0, 2.0], device=self._options["device"])[self._integers(0, 2, shape).long()]
         return torch.exp2(torch.rand(shape, **self._options) * 2 - 8)
