@@ -91,6 +91,6 @@ def test_bench_makes_the_calls_it_is_asked_for():
 @pytest.mark.heavy  # The profiler and compute-sanitizer exclude each other.
 def test_bench_kineto_finds_kernels_by_name(tmp_path):
     x, trace = torch.ones(1000, device="cuda"), tmp_path / "trace.json"
-    found, absent = bench_kineto(x.neg, ("neg", "absent"), 3, suppress_kineto_output=True, trace_path=str(trace))
-    assert found > 0 == absent
+    found, absent = bench_kineto(x.neg, ("neg", "reduce"), 3, suppress_kineto_output=True, trace_path=str(trace))
+    assert found > 0 == absent  # Flushing the L2 is a reduction, but not the caller's.
     assert json.loads(trace.read_text())["traceEvents"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import statistics
 import sys
 import warnings
@@ -14,6 +15,7 @@ import torch
 from torch.profiler import DeviceType
 
 _FLUSH_BYTES = 256 << 20  # Five times Hopper's L2.
+_FLUSH_KERNEL = re.compile(r"reduce_kernel<.*complex<float>")  # Its odd dtype tells it from a caller's own sums.
 _HEAD_START_CYCLES = 20_000_000  # About 10 ms.
 
 
@@ -27,7 +29,7 @@ class Span(NamedTuple):
 
 def flush_l2() -> None:
     """Evicts everything by reading: a write would leave dirty lines, for the next kernel to pay for."""
-    torch.empty(_FLUSH_BYTES // 4, dtype=torch.float32, device="cuda").sum()
+    torch.empty(_FLUSH_BYTES // 8, dtype=torch.complex64, device="cuda").sum()
 
 
 def mean_seconds(fn: Callable[[], object], repeats: int) -> float:
@@ -93,7 +95,7 @@ def bench_kineto(
 
 
 def mean_duration(spans: Iterable[Span], name: str, allow_several: bool) -> float:
-    matches = [span for span in spans if name in span.name]
+    matches = [span for span in spans if name in span.name and not _FLUSH_KERNEL.search(span.name)]
     kernels = sorted({span.name for span in matches})
     if len(kernels) > 1 and not allow_several:
         raise AssertionError(f"bench_kineto: {name!r} matches several kernels: {', '.join(kernels)}")
