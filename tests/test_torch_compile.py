@@ -90,7 +90,23 @@ def casts(device, m):
     return call, (torch.randn(m, 640, dtype=torch.bfloat16, device=device),)
 
 
+def packed_scales(device, m):
+    def call(scales, sizes):
+        return (
+            utils.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales, sizes),
+            utils.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(scales.T, sizes, [256, 640], 128, 128),
+        )
+
+    torch.manual_seed(m)
+    return call, (torch.rand(m, 7, device=device), torch.tensor([256, 640], dtype=torch.int32, device=device))
+
+
+def cublaslt(device, m):
+    return gemm("cublaslt_gemm_nt", Dense(device, m, 256, 128, operands="bf16", c="in_place"), ...)
+
+
 PROGRAMS = {
+    **{build.__name__: build for build in (packed_scales, cublaslt)},
     **{build.__name__: build for build in (dense, dense_with_epilogue, accumulating, casts)},
     **{build.__name__: build for build in (row_ids, prefix_sums, ragged, masked)},
     "k_grouped_nt": k_grouped("nt"),

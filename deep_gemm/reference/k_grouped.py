@@ -8,7 +8,7 @@ one counts as 0, and a group ends no later than the data or the scales do.
 from torch import Tensor
 
 from deep_gemm.reference.dense import BLOCK, gemm, part
-from deep_gemm.reference.m_grouped import aligned_spans
+from deep_gemm.reference.m_grouped import aligned_spans, packed_spans
 
 
 def nt(
@@ -26,7 +26,7 @@ def nt(
         return
     _, m, n = d.shape
     a, b = a.flatten(), b.flatten()
-    spans = _packed_spans(sizes, len(a) // m)
+    spans = packed_spans(sizes, len(a) // m)
     for group, (ks, blocks) in enumerate(_with_scale_blocks(spans, BLOCK, scale_a.shape[1])):
         slab_a = a[m * ks.start : m * ks.stop].reshape(m, ks.stop - ks.start)
         slab_b = b[n * ks.start : n * ks.stop].reshape(n, ks.stop - ks.start)
@@ -50,7 +50,7 @@ def tn(
 
     `layout` holds the sizes k_g or, with `prefix_sums`, the ends of groups that start at multiples of `alignment`.
     """
-    spans = list(aligned_spans(layout, alignment, len(a))) if prefix_sums else _packed_spans(layout, len(a))
+    spans = list(aligned_spans(layout, alignment, len(a))) if prefix_sums else packed_spans(layout, len(a))
     if scale_a is None or scale_b is None:
         for group, (start, end) in enumerate(spans):
             gemm(a[start:end].T, None, b[start:end].T, None, d[group], part(c, group), alpha)
@@ -58,11 +58,6 @@ def tn(
     for group, (ks, blocks) in enumerate(_with_scale_blocks(spans, block_k, len(scale_a))):
         operands = a[ks].T, scale_a[blocks].T, b[ks].T, scale_b[blocks].T
         gemm(*operands, d[group], part(c, group), alpha, block_n=1, block_k=block_k)
-
-
-def _packed_spans(sizes: Tensor, limit: int) -> list[tuple[int, int]]:
-    """The start and end of groups that follow each other with no gap."""
-    return list(aligned_spans(sizes.clamp(min=0).cumsum(0), 1, limit))
 
 
 def _with_scale_blocks(spans: list[tuple[int, int]], block_k: int, total_blocks: int) -> list[tuple[slice, slice]]:

@@ -88,6 +88,11 @@ def aligned_spans(ends: Tensor, alignment: int, limit: int) -> Iterator[tuple[in
         start = min(_align(end, alignment), limit)
 
 
+def packed_spans(sizes: Tensor, limit: int) -> list[tuple[int, int]]:
+    """The start and end of groups that follow each other with no gap. A negative size counts as 0."""
+    return list(aligned_spans(sizes.clamp(min=0).cumsum(0), 1, limit))
+
+
 def _multiply(
     a: Tensor,
     scale_a: Tensor | None,

@@ -7,24 +7,20 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from deep_gemm.reference.dense import BLOCK
-from deep_gemm.reference.m_grouped import aligned_spans
+from deep_gemm.reference.m_grouped import aligned_spans, packed_spans
 
 
 def k_major_groups(x: Tensor, out: Tensor, layout: Tensor, block_k: int, alignment: int, prefix_sums: bool) -> None:
     """`x` is [K, rows]. `layout` holds sizes or, with `prefix_sums`, the ends of groups with aligned starts."""
-    spans = aligned_spans(layout, alignment, len(x)) if prefix_sums else _packed_spans(layout, len(x))
+    spans = aligned_spans(layout, alignment, len(x)) if prefix_sums else packed_spans(layout, len(x))
     _spread((x[start:end].T for start, end in spans), out, block_k)
 
 
 def k_major_slabs(x: Tensor, out: Tensor, sizes: Tensor) -> None:
     """`x` is a flat run of row-major [rows, k_g] slabs."""
     rows = len(out)
-    spans = _packed_spans(sizes, len(x) // rows)
+    spans = packed_spans(sizes, len(x) // rows)
     _spread((x[rows * start : rows * end].view(rows, end - start) for start, end in spans), out, BLOCK)
-
-
-def _packed_spans(sizes: Tensor, limit: int) -> Iterable[tuple[int, int]]:
-    return aligned_spans(sizes.clamp(min=0).cumsum(0), 1, limit)
 
 
 def _spread(groups: Iterable[Tensor], out: Tensor, block_k: int) -> None:

@@ -4,8 +4,10 @@ from deep_gemm.testing import bench, bench_kineto, calc_diff
 from deep_gemm.utils.layout import (
     get_col_major_tma_aligned_tensor,
     get_k_alignment_for_contiguous_layout,
+    get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_m_alignment_for_contiguous_layout,
     get_mk_alignment_for_contiguous_layout,
+    get_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_mn_major_tma_aligned_tensor,
     get_theoretical_mk_alignment_for_contiguous_layout,
     get_tma_aligned_size,
@@ -49,7 +51,9 @@ __all__ = [
     "transpose_packed_fp4",
     "unpack_ue8m0_from_int",
     # Layouts
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_mn_major_tma_aligned_tensor",
     "get_theoretical_mk_alignment_for_contiguous_layout",
     "get_tma_aligned_size",

@@ -9,6 +9,10 @@ from torch import Tensor
 
 from deep_gemm.errors import InputError
 from deep_gemm.kernels.arithmetic import align, ceil_div
+from deep_gemm.ops.pack_scales import (
+    get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
+    get_mn_major_tma_aligned_packed_ue8m0_tensor,
+)
 from deep_gemm.runtime.settings import (
     get_mk_alignment_for_contiguous_layout,
     get_theoretical_mk_alignment_for_contiguous_layout,
@@ -18,8 +22,10 @@ from deep_gemm.runtime.settings import (
 __all__ = [
     "get_col_major_tma_aligned_tensor",
     "get_k_alignment_for_contiguous_layout",
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_mn_major_tma_aligned_tensor",
     "get_theoretical_mk_alignment_for_contiguous_layout",
     "get_tma_aligned_size",
