@@ -2,128 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import NamedTuple
 
-from deep_gemm.kernels import params
-from deep_gemm.kernels.arithmetic import align, ceil_div
-from deep_gemm.kernels.params import BLOCK, SLAB_ROWS
+from deep_gemm.kernels import params, tactic
+from deep_gemm.kernels.arithmetic import ceil_div
+from deep_gemm.kernels.formats import BF16, BF16_NN, BF16_TN, BF16_TT, FP8, FP8_FINE, FP8_PER_COLUMN
+from deep_gemm.kernels.params import SLAB_ROWS
+from deep_gemm.kernels.problem import Problem
 from deep_gemm.kernels.tactic import Tactic
 from deep_gemm.kernels.thin import ThinConfig
-from deep_gemm.kernels.wide import WideConfig
+from deep_gemm.kernels.wide import WideConfig, tiles
 
-THIN = tuple(ThinConfig(rows, columns) for rows in (8, 16, 32, 48, 64) for columns in (64, 128))
+THIN = (
+    *(ThinConfig(rows, columns) for rows in (8, 16, 32, 48, 64) for columns in (64, 128)),
+    *(ThinConfig(rows, 64, BF16) for rows in (8, 16, 32, 64)),
+)
 WIDE = (
-    *(WideConfig(64, columns) for columns in (16, 32, 48, 64, 80, 96, 112, 128)),
-    *(WideConfig(128, columns) for columns in (32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
-    *(WideConfig(192, columns) for columns in (64, 96, 112, 128)),
-    *(WideConfig(256, columns) for columns in (96, 112, 128)),
-    *(WideConfig(rows, columns, "split") for rows, columns in ((64, 64), (64, 128), (128, 64), (128, 128))),
-    *(WideConfig(rows, columns, "general") for rows, columns in ((64, 64), (128, 128), (192, 128))),
+    *tiles(
+        FP8,
+        "packed",
+        {
+            64: (16, 32, 48, 64, 80, 96, 112, 128),
+            128: (32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256),
+            192: (64, 96, 112, 128),
+            256: (96, 112, 128),
+        },
+    ),
+    *tiles(FP8, "split", {64: (64, 128), 128: (64, 128)}),
+    *tiles(FP8, "general", {64: (64,), 128: (128,), 192: (128,)}),
+    *tiles(FP8, "swiglu", {64: (256,), 128: (256,)}),
+    *tiles(FP8_PER_COLUMN, "packed", {64: (64,), 128: (128,), 192: (128,)}),
+    *tiles(FP8_PER_COLUMN, "general", {64: (64,), 128: (128,), 192: (128,)}),
+    *tiles(FP8_FINE, "packed", {64: (64,), 128: (256,)}),
+    *tiles(FP8_FINE, "general", {128: (128,)}),
+    *tiles(BF16, "packed", {64: (16, 32, 64, 128, 256), 128: (64, 80, 128, 144, 176, 192, 224, 256)}),
     *(
-        WideConfig(rows, columns, epilogue, column_scales=True)
-        for rows, columns in ((64, 64), (128, 128), (192, 128))
-        for epilogue in ("packed", "general")
+        config
+        for operands in (BF16_NN, BF16_TN, BF16_TT)
+        for config in tiles(operands, "packed", {64: (64, 128), 128: (128, 256)})
+    ),
+    *(
+        config
+        for operands in (BF16, BF16_NN, BF16_TN, BF16_TT)
+        for config in tiles(operands, "general", {64: (64,), 128: (256,)})
     ),
 )
+# Runs `einsum("bmk,bnk->mn")`, under the name that existing benchmarks look for.
+BATCH_SUM = WideConfig(128, 128, BF16, "general", name="bmn_bnk_mn_gemm_impl")
 
 
-class Problem(NamedTuple):
-    """All that the choice depends on."""
-
-    m: int
-    n: int
-    k: int
-    sms: int = 132
-    all_sms: bool = True  # False under a budget: no more CTAs than `sms` may then exist.
-    packed: bool = True  # The output is 16-bit, TMA can store it, and there is no `c`.
-    column_scales: bool = False
-    batch_invariant: bool = False
-
-
-def bucket(m: int) -> int:
-    """The largest M that shares its plan with `m`."""
-    if m <= SLAB_ROWS:
-        return 8 if m <= 8 else (m + 15) & -16
-    step = max(SLAB_ROWS, 1 << (m - 1).bit_length() >> 6)
-    return (m + step - 1) & -step
-
-
-def thin_tactic(problem: Problem, config: ThinConfig, parts: int, room: int) -> Tactic | None:
-    k_blocks = ceil_div(problem.k, BLOCK)
-    grid = ceil_div(problem.n, config.columns) * parts, ceil_div(problem.m, config.rows)
-    fixed = config.fixed_bytes + config.scale_bytes(k_blocks, parts)
-    needed = config.blocks_per_part(k_blocks, parts) // config.stage_blocks
-    stages = min((room - fixed) // config.stage_bytes, needed, params.MAX_STAGES)
-    if stages < min(needed, 2) or k_blocks < parts * config.stage_blocks - config.stage_blocks + 1:
-        return None
-    if not problem.all_sms and grid[0] * grid[1] > problem.sms:
-        return None
-    shared_bytes = fixed + stages * config.stage_bytes
-    return Tactic(config, grid, stages, shared_bytes, along_k=parts, box_rows=config.rows, stream_b=grid[1] == 1)
-
-
-def wide_tactic(
-    problem: Problem, config: WideConfig, team: tuple[int, int, int], room: int = params.SHARED_BYTES, groups: int = 1
-) -> Tactic | None:
-    along_m, along_n, along_k = team
-    cluster, k_blocks = along_m * along_n * along_k, ceil_div(problem.k, BLOCK)
-    rows, columns = ceil_div(problem.m, config.rows * along_m), ceil_div(problem.n, config.columns * along_n)
-    tiles, slots = groups * rows * columns, problem.sms // cluster
-    stages = min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages)
-    if slots == 0 or stages < 3 or (along_k > 1 and (tiles > slots or k_blocks < along_k)):
-        return None
-    clusters = ceil_div(tiles, ceil_div(tiles, slots))  # No more than the number of waves needs: idle SMs save power.
-    return Tactic(
-        config,
-        (clusters * cluster, 1),
-        stages,
-        config.fixed_bytes + stages * config.stage_bytes,
-        *team,
-        box_rows=min(config.rows, align(problem.m, 16)) // along_n,
-        stream_b=rows == 1,
-    )
-
-
-def candidates(problem: Problem) -> Iterator[Tactic]:
+def candidates(problem: Problem, thin: Iterable[ThinConfig] = THIN, wide: Iterable[WideConfig] = WIDE) -> list[Tactic]:
     """Every sensible way to run the problem."""
-    tactics: list[Tactic | None] = []
-    splits = (1,) if problem.batch_invariant else (1, 2, 3, 4, 6, 8)
-    if not problem.column_scales and problem.m <= 256:
-        rows = min(config.rows for config in THIN if config.rows >= min(problem.m, 64))
-        for thin in THIN:
-            if thin.rows == rows or (thin.rows == 32 and problem.m > 32):
-                tiles = ceil_div(problem.m, thin.rows) * ceil_div(problem.n, thin.columns)
-                for parts in splits:
-                    if parts == 1 or tiles * parts <= 3 * problem.sms:
-                        tactics += [
-                            thin_tactic(problem, thin, parts, room) for room in (76800, params.HALF_SHARED_BYTES)
-                        ]
-    for wide in WIDE:
-        if wide.column_scales != problem.column_scales or wide.rows >= problem.m + SLAB_ROWS:
+    splits = [parts for parts in (2, 3, 4, 6, 8) if problem.may_split_k and 2 * parts <= problem.k_blocks]
+    return list(dict.fromkeys([*_thin_candidates(problem, thin, splits), *_wide_candidates(problem, wide, splits)]))
+
+
+def _thin_candidates(problem: Problem, configs: Iterable[ThinConfig], splits: list[int]) -> Iterator[Tactic]:
+    configs = [config for config in configs if config.format == problem.format]
+    if not configs or problem.epilogue == "swiglu" or problem.m > 256 or problem.batches > 65535:
+        return
+    rows = min(config.rows for config in configs if config.rows >= min(problem.m, SLAB_ROWS))
+    for config in configs:
+        if config.rows != rows and not 32 == config.rows < problem.m:
             continue
-        if wide.epilogue == "split":
-            teams = [(1, 1, parts) for parts in splits[1:]]
-        elif (wide.epilogue == "packed") == problem.packed:
-            teams = [(1, 1, 1), *[(2, 1, 1)] * (problem.m > wide.rows), *[(1, 2, 1)] * (problem.n > wide.columns)]
+        tiles = problem.batches * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)
+        for parts in (1, *splits):
+            if tiles * parts > problem.sms and not (
+                problem.all_sms and (parts == 1 or tiles * parts <= 3 * problem.sms)
+            ):
+                break
+            for room in (76800, params.HALF_SHARED_BYTES):
+                option = tactic.thin(problem, config, parts, room)
+                if option.stages >= min(2, config.blocks_per_part(problem.k_blocks, parts) // config.stage_blocks):
+                    yield option
+
+
+def _wide_candidates(problem: Problem, configs: Iterable[WideConfig], splits: list[int]) -> Iterator[Tactic]:
+    configs = [c for c in configs if c.format == problem.format and c.columns % problem.column_multiple == 0]
+    fitting = [config for config in configs if config.epilogue == problem.epilogue]
+    tallest = max(problem.m + SLAB_ROWS - 1, min(config.rows for config in fitting))
+    for config in configs:
+        if config.rows > tallest:
+            continue
+        if config.epilogue == "split" and problem.epilogue != "swiglu":
+            tiles = problem.batches * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)
+            teams = [(1, 1, parts) for parts in splits if tiles * parts <= problem.sms]
+        elif config.epilogue == problem.epilogue:
+            pairs = {(2, 1, 1): problem.m > config.rows, (1, 2, 1): problem.n > config.columns}
+            teams = [(1, 1, 1), *(team for team, useful in pairs.items() if useful and problem.sms > 1)]
         else:
             continue
-        rooms = (params.SHARED_BYTES, params.HALF_SHARED_BYTES)[: 1 + (wide.warpgroups == 1)]
-        tactics += [wide_tactic(problem, wide, team, room) for team in teams for room in rooms]
-    yield from dict.fromkeys(filter(None, tactics))
+        for team in teams:
+            yield tactic.persistent(problem, config, team)
+            if (
+                config.warpgroups == 1
+                and (small := tactic.persistent(problem, config, team, params.HALF_SHARED_BYTES)).stages >= 3
+            ):
+                yield small
 
 
 def rough(problem: Problem, t: Tactic) -> float:
     c = t.config
-    tiles = ceil_div(problem.m, c.rows * t.along_m) * ceil_div(problem.n, c.columns * t.along_n) * t.cluster
+    tiles = (
+        problem.batches
+        * ceil_div(problem.m, c.rows * t.along_m)
+        * ceil_div(problem.n, c.columns * t.along_n)
+        * t.cluster
+    )
     step = max(
         max(c.rows * c.columns / 32, 2.3 * (c.rows / t.along_n + c.columns / t.along_m)),
         (c.rows + c.columns) + c.rows * c.columns / 64 * 1.5,
     )
     waves = ceil_div(tiles, problem.sms)
-    main = waves * (ceil_div(ceil_div(problem.k, BLOCK), t.along_k) * step + 300) / 1700
-    return max(main, problem.n * problem.k / 3e6) + 0.05 * main + 2 + 0.5 * (t.along_k > 1)
+    main = waves * (ceil_div(problem.k_blocks, t.along_k) * step + 300) / 1700
+    return (
+        max(main, problem.batches * problem.n * problem.k_blocks * 128 / 3e6) + 0.05 * main + 2 + 0.5 * (t.along_k > 1)
+    )
 
 
 @lru_cache(maxsize=4096)

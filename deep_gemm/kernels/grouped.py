@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
-from deep_gemm.jit.layout import INT32, POINTER, TENSOR_MAP, Struct
+from deep_gemm.jit.layout import INT32, INT64, POINTER, TENSOR_MAP, Struct
 from deep_gemm.jit.spec import KernelSpec
-from deep_gemm.kernels import params
+from deep_gemm.kernels import params, tactic
 from deep_gemm.kernels.arithmetic import ceil_div
-from deep_gemm.kernels.dense import Problem, wide_tactic
+from deep_gemm.kernels.formats import BF16, BF16_NN, BF16_TN, FP8, FP8_PER_COLUMN
+from deep_gemm.kernels.problem import Problem
 from deep_gemm.kernels.tactic import Tactic
-from deep_gemm.kernels.wide import WideConfig
+from deep_gemm.kernels.wide import WideConfig, tiles
 
 M_GROUPED = (
-    *(
-        WideConfig(rows, columns, "packed", "m_grouped")
-        for rows, columns in ((64, 64), (64, 128), (128, 128), (256, 128))
-    ),
-    WideConfig(64, 64, "general", "m_grouped"),
-    WideConfig(128, 128, "general", "m_grouped"),
+    *tiles(FP8, "packed", {64: (64, 128), 128: (128,), 256: (128,)}, "m_grouped"),
+    *tiles(FP8, "general", {64: (64,), 128: (128,)}, "m_grouped"),
+    *tiles(FP8, "swiglu", {64: (256,), 128: (256,)}, "m_grouped"),
+    *tiles(BF16, "packed", {64: (128,), 128: (256,), 256: (128,)}, "m_grouped"),
+    *tiles(BF16_NN, "packed", {64: (128,), 128: (256,)}, "m_grouped"),
+    *tiles(BF16, "general", {128: (128,)}, "m_grouped"),
+    *tiles(BF16_NN, "general", {128: (128,)}, "m_grouped"),
 )
-K_GROUPED = tuple(WideConfig(192, 128, epilogue, "k_grouped", True) for epilogue in ("packed", "general"))
+K_GROUPED = (
+    *tiles(FP8_PER_COLUMN, "packed", {192: (128,)}, "k_grouped"),
+    *tiles(FP8_PER_COLUMN, "general", {192: (128,)}, "k_grouped"),
+    *tiles(BF16_TN, "packed", {128: (256,)}, "k_grouped"),
+    *tiles(BF16_TN, "general", {128: (256,)}, "k_grouped"),
+)
 
-SLAB_MAPS = KernelSpec(
-    name="write_slab_maps",
-    headers=("deep_gemm/gemm/slab_maps.cuh",),
-    template="SlabMaps",
+GROUP_MAPS = KernelSpec(
+    name="write_group_maps",
+    headers=("deep_gemm/gemm/group_maps.cuh",),
+    template="GroupMaps",
     config=(),
     params=Struct.of(
         a=TENSOR_MAP,
         b=TENSOR_MAP,
         a_data=POINTER,
         b_data=POINTER,
+        a_row_bytes=INT64,
+        b_row_bytes=INT64,
         maps=POINTER,
         layout=params.GROUP_LAYOUT,
         m=INT32,
@@ -39,13 +48,18 @@ SLAB_MAPS = KernelSpec(
 )
 
 
+def suitable(configs: tuple[WideConfig, ...], problem: Problem) -> list[WideConfig]:
+    return [config for config in configs if (config.format, config.epilogue) == (problem.format, problem.epilogue)]
+
+
 def m_grouped_tactic(
     config: WideConfig, sms: int, along_n: int, box_rows: int, stream_b: bool, room: int = params.SHARED_BYTES
 ) -> Tactic:
     stages = min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages)
     shared_bytes = config.fixed_bytes + stages * config.stage_bytes
-    grid = sms // along_n * along_n, 1
-    return Tactic(config, grid, stages, shared_bytes, along_n=along_n, box_rows=box_rows, stream_b=stream_b)
+    return Tactic(
+        config, (sms // along_n * along_n,), stages, shared_bytes, box_rows, along_n=along_n, stream_b=stream_b
+    )
 
 
 def expected_rows(kind: params.LayoutKind, groups: int, rows: int, alignment: int, hint: int) -> int:
@@ -55,21 +69,16 @@ def expected_rows(kind: params.LayoutKind, groups: int, rows: int, alignment: in
     return ceil_div(rows, groups)
 
 
-def choose_m_grouped(problem: Problem, groups: int, columns: int) -> Tactic:
-    """`problem.m` is the expected size of a group. Every choice gives the same bits."""
-    if not problem.packed:
-        config = M_GROUPED[-2 if columns == 64 else -1]
-    elif columns == 64:
-        config = M_GROUPED[0]
-    else:
-        config = M_GROUPED[1 if problem.m <= 40 else 2 if problem.m <= 100 else 3]
-    along_n = 2 if config.rows > 128 and problem.sms > 1 and ceil_div(problem.n, config.columns) % 2 == 0 else 1
+def choose_m_grouped(problem: Problem, columns: int = 0) -> Tactic:
+    """`problem.m` is a group's expected size, and `columns` fixes the tile's width. All give the same bits."""
+    options = [config for config in suitable(M_GROUPED, problem) if columns in (0, config.columns)]
+    wanted = 64 if problem.m <= 40 else 128 if problem.m <= 100 else 256
+    config = min(options, key=lambda config: (abs(config.rows - wanted), -config.columns))
+    along_n = 2 if config.rows > 64 and problem.sms > 1 and ceil_div(problem.n, config.columns) % 2 == 0 else 1
     return m_grouped_tactic(config, problem.sms, along_n, 32 if problem.m <= 24 else 64, problem.m <= 128)
 
 
-def choose_k_grouped(problem: Problem, groups: int) -> Tactic:
-    config = K_GROUPED[not problem.packed]
+def choose_k_grouped(problem: Problem) -> Tactic:
+    (config,) = suitable(K_GROUPED, problem)
     paired = problem.sms > 1 and ceil_div(problem.n, config.columns) % 2 == 0
-    tactic = wide_tactic(problem, config, (1, 1 + paired, 1), groups=groups)
-    assert tactic is not None
-    return tactic
+    return tactic.persistent(problem, config, (1, 1 + paired, 1))

@@ -53,11 +53,13 @@ OUTPUT = Struct.of(
     d=_MATRIX,
     c=_MATRIX,
     bias=_MATRIX,
+    scale_d=_SCALES,
     signal=POINTER,
     signals_per_batch=INT32,
     columns=INT32,
     alpha=FLOAT32,
     route=INT32,
+    heads=Struct.of(width=INT32, right=INT32, gap=INT32),
 )
 TEAMWORK = Struct.of(along_m=INT32, along_n=INT32, along_k=INT32)
 GROUP_LAYOUT = Struct.of(values=POINTER, kind=INT32, groups=INT32, limit=INT32, alignment=INT32)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from deep_gemm.kernels import params
+from deep_gemm.kernels.arithmetic import align, ceil_div
+from deep_gemm.kernels.params import SLAB_ROWS
+from deep_gemm.kernels.problem import Problem
 from deep_gemm.kernels.thin import ThinConfig
 from deep_gemm.kernels.wide import WideConfig
 
 
 class Tactic(NamedTuple):
     config: WideConfig | ThinConfig
-    grid: tuple[int, int]
+    grid: tuple[int, ...]
     stages: int
     shared_bytes: int
+    box_rows: int  # Rows of `a` in one load.
     along_m: int = 1  # See `Teamwork` in `gemm/operands.cuh`.
     along_n: int = 1
     along_k: int = 1
-    box_rows: int = 0  # Rows of `a` in one load.
     band_rows: int = 2048  # Tiles are taken down a band of this many rows, then across.
     prefetch_blocks: int = 0
     stream_b: bool = False
@@ -26,8 +30,42 @@ class Tactic(NamedTuple):
     def cluster(self) -> int:
         return self.along_m * self.along_n * self.along_k
 
+    @property
+    def box_columns(self) -> int:
+        """Rows of `b` in one load."""
+        if self.config.format.transposed_b:
+            return SLAB_ROWS
+        gated = isinstance(self.config, WideConfig) and self.config.epilogue == "swiglu"
+        return self.config.columns // (2 if gated else self.along_m)
+
     def __str__(self) -> str:
         return (
-            f"{self.config.spec.name}, grid {self.grid[0]}x{self.grid[1]}, {self.stages} stages, "
+            f"{self.config.spec.name}, grid {'x'.join(map(str, self.grid))}, {self.stages} stages, "
             f"cluster {self.along_m}x{self.along_n}x{self.along_k} (M, N, K)"
         )
+
+
+def thin(problem: Problem, config: ThinConfig, parts: int = 1, room: int = params.HALF_SHARED_BYTES) -> Tactic:
+    """A CTA for each tile and part of K, with as many stages as fit in `room` bytes, or as it can use."""
+    grid = ceil_div(problem.n, config.columns) * parts, ceil_div(problem.m, config.rows), problem.batches
+    fixed = config.fixed_bytes + config.scale_bytes(problem.k_blocks, parts)
+    needed = config.blocks_per_part(problem.k_blocks, parts) // config.stage_blocks
+    stages = min((room - fixed) // config.stage_bytes, needed, params.MAX_STAGES)
+    shared_bytes = fixed + stages * config.stage_bytes
+    return Tactic(config, grid, stages, shared_bytes, config.rows, along_k=parts, stream_b=grid[1] == 1)
+
+
+def persistent(
+    problem: Problem, config: WideConfig, team: tuple[int, int, int] = (1, 1, 1), room: int = params.SHARED_BYTES
+) -> Tactic:
+    """Clusters that take tiles in turn; if they divide K, one for each tile."""
+    along_m, along_n, along_k = team
+    cluster = along_m * along_n * along_k
+    rows, columns = ceil_div(problem.m, config.rows * along_m), ceil_div(problem.n, config.columns * along_n)
+    tiles = problem.batches * rows * columns
+    waves = 1 if along_k > 1 else ceil_div(tiles, problem.sms // cluster)
+    clusters = ceil_div(tiles, waves)  # No more than that many waves need: idle SMs save power.
+    stages = min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages)
+    box_rows = SLAB_ROWS if config.format.transposed_a else min(config.rows, align(problem.m, 16)) // along_n
+    shared_bytes = config.fixed_bytes + stages * config.stage_bytes
+    return Tactic(config, (clusters * cluster,), stages, shared_bytes, box_rows, *team, stream_b=rows == 1)

@@ -9,6 +9,7 @@ from deep_gemm.jit.layout import INT32, Struct
 from deep_gemm.jit.spec import KernelSpec
 from deep_gemm.kernels import params
 from deep_gemm.kernels.arithmetic import align, ceil_div
+from deep_gemm.kernels.formats import FP8, Format
 from deep_gemm.kernels.params import BLOCK, SLAB_ROWS
 
 
@@ -18,6 +19,7 @@ class ThinConfig:
 
     rows: int  # Tokens.
     columns: int
+    format: Format = FP8
     x_blocks: int = 0
 
     @cached_property
@@ -39,16 +41,21 @@ class ThinConfig:
         return ceil_div(ceil_div(k_blocks, self.stage_blocks), parts) * self.stage_blocks
 
     def scale_bytes(self, k_blocks: int, parts: int) -> int:
-        return 4 * self.rows * self.blocks_per_part(k_blocks, parts)
+        return 4 * self.rows * self.blocks_per_part(k_blocks, parts) if self.format.scale_columns else 0
 
     @cached_property
     def spec(self) -> KernelSpec:
         warpgroups = self.columns // SLAB_ROWS
         return KernelSpec(
-            name=f"fp8_gemm_thin_{self.rows}x{self.columns}",
+            name=f"{self.format.dtype}_gemm_thin_{self.rows}x{self.columns}",
             headers=("deep_gemm/gemm/thin.cuh",),
             template="ThinGemm",
-            config=(("kTokens", self.rows), ("kWarpgroups", warpgroups), ("kStageBlocks", self.stage_blocks)),
+            config=(
+                ("kTokens", self.rows),
+                ("kWarpgroups", warpgroups),
+                ("kStageBlocks", self.stage_blocks),
+                ("kScaled", self.format.scale_columns > 0),
+            ),
             params=Struct.of(operands=params.OPERANDS, output=params.OUTPUT, parts=INT32),
             threads=128 * warpgroups + 32,
             shared_bytes=self.fixed_bytes,

@@ -11,14 +11,16 @@ from deep_gemm.jit.layout import INT32, POINTER, Struct
 from deep_gemm.jit.spec import KernelSpec
 from deep_gemm.kernels import params
 from deep_gemm.kernels.arithmetic import align
-from deep_gemm.kernels.params import BLOCK, SLAB_ROWS, WARP_ROWS
+from deep_gemm.kernels.formats import FP8, Format
+from deep_gemm.kernels.params import SLAB_ROWS, WARP_ROWS
 
 Scheduler = Literal["dense", "m_grouped", "k_grouped"]
-# Rows staged in a 16-bit output's own type; rows staged in FP32, for any output; or K divided over a cluster.
-Epilogue = Literal["packed", "general", "split"]
+# Rows staged in a 16-bit output's own type; rows staged in FP32, for any output; K divided over a cluster;
+# or SwiGLU and a cast to FP8.
+Epilogue = Literal["packed", "general", "split", "swiglu"]
 
 _SCHEDULERS = {
-    "dense": ("DenseScheduler", Struct.of(unused=INT32)),
+    "dense": ("DenseScheduler", Struct.of(batches=INT32)),
     "m_grouped": ("MGroupedScheduler", Struct.of(layout=params.GROUP_LAYOUT, zero_padding=INT32)),
     "k_grouped": ("KGroupedScheduler", Struct.of(layout=params.GROUP_LAYOUT, maps=POINTER, block_k=INT32)),
 }
@@ -26,8 +28,9 @@ _EPILOGUES = {
     "packed": "StagedEpilogue<Config, 2>",
     "general": "StagedEpilogue<Config, 4>",
     "split": "SplitEpilogue<Config>",
+    "swiglu": "SwigluEpilogue<Config>",
 }
-_TILE_QUEUE_BYTES = 192
+_TILE_QUEUE_BYTES = 384
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,13 @@ class WideConfig:
 
     rows: int
     columns: int
+    format: Format = FP8
     epilogue: Epilogue = "packed"
     scheduler: Scheduler = "dense"
-    column_scales: bool = False  # `b` has a scale for each row, not each 128: the recipe of weight gradients.
+    name: str = ""
     x_unroll: int = 0
     x_held: int = 0
     x_store: int = 0
-    x_kb: int = 0
     x_partials: int = 0
 
     @cached_property
@@ -52,7 +55,12 @@ class WideConfig:
     @cached_property
     def step_columns(self) -> int:
         """The width of one MMA. Past 192 its result would not fit in registers beside the total."""
-        return self.columns if self.columns <= 192 else self.columns // 2
+        return self.columns if self.columns <= 192 or not self.format.scale_columns else self.columns // 2
+
+    @cached_property
+    def _runs(self) -> int:
+        """`WideShape::kRuns`."""
+        return self.columns // gcd(self.step_columns, self.format.scale_columns)
 
     @cached_property
     def _spare_registers(self) -> int:
@@ -63,7 +71,7 @@ class WideConfig:
     @cached_property
     def partials(self) -> int:
         """Two let a product be promoted under the next MMA."""
-        scales = self.step_columns // 2 if self.column_scales else 4 * self.step_columns // gcd(self.step_columns, 128)
+        scales = self.step_columns // 2 if self.format.scale_columns == 1 else 4 * self._runs
         return self.x_partials or (2 if self._spare_registers >= self.step_columns // 2 + scales + 20 else 1)
 
     @cached_property
@@ -78,7 +86,9 @@ class WideConfig:
     @cached_property
     def store_columns(self) -> int:
         """Columns that a warp stages at a time."""
-        return self.x_store or self.step_columns
+        return self.x_store or (
+            self.step_columns if self.step_columns < 256 else 128 if self.epilogue == "packed" else 64
+        )
 
     @cached_property
     def store_box_bytes(self) -> int:
@@ -91,7 +101,7 @@ class WideConfig:
 
     @cached_property
     def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * BLOCK
+        return (self.rows + self.columns) * self.format.row_bytes
 
     @cached_property
     def max_stages(self) -> int:
@@ -106,18 +116,19 @@ class WideConfig:
     def _fixed_bytes(self, stages: int) -> int:
         if self.epilogue == "split":
             epilogue = params.cluster_sum_bytes(self.rows * self.columns)
+        elif self.epilogue == "swiglu":
+            epilogue = self.rows * 144
         else:
             epilogue = align(4 * self.warpgroups * WARP_ROWS * self._staged_row_bytes, 1024)
-        runs = self.columns if self.column_scales else self.columns // gcd(self.step_columns, 128)
-        scales_and_barriers = 4 * (self.rows + 4 + align(runs, 4)) + 16
-        return align(epilogue + stages * scales_and_barriers + _TILE_QUEUE_BYTES, 1024)
+        scales = 4 * (self.rows + 4 + align(self._runs, 4)) * (stages if self.format.scale_columns else 1)
+        return align(epilogue + scales + 16 * stages + _TILE_QUEUE_BYTES, 1024)
 
     @cached_property
     def spec(self) -> KernelSpec:
         scheduler, scheduler_params = _SCHEDULERS[self.scheduler]
-        recipe = "_1x1" if self.column_scales else ""
+        operands, tile = self.format, f"{self.rows}x{self.columns}"
         return KernelSpec(
-            name=f"fp8_gemm_{self.scheduler}{recipe}_{self.rows}x{self.columns}_{self.epilogue}",
+            name=self.name or f"{operands.dtype}_gemm_{self.scheduler}{operands.suffix}_{tile}_{self.epilogue}",
             headers=("deep_gemm/gemm/wide.cuh",),
             template="WideGemm",
             config=(
@@ -129,9 +140,11 @@ class WideConfig:
                 ("kPartials", self.partials),
                 ("kUnroll", self.unroll),
                 ("kMaxStages", self.max_stages),
-                ("kColumnScales", self.column_scales),
-                ("kHeldColumns", self.held_columns if self.column_scales else 0),
-                ("kKBlocks", self.x_kb),
+                ("kRowBytes", operands.row_bytes),
+                ("kTransposedA", operands.transposed_a),
+                ("kTransposedB", operands.transposed_b),
+                ("kScaleColumns", operands.scale_columns),
+                ("kHeldColumns", self.held_columns if operands.scale_columns == 1 else 0),
                 ("Scheduler", scheduler),
                 ("Epilogue", _EPILOGUES[self.epilogue]),
             ),
@@ -141,8 +154,16 @@ class WideConfig:
                 scheduler=scheduler_params,
                 team=params.TEAMWORK,
                 box_rows=INT32,
+                box_columns=INT32,
                 band_tiles=INT32,
             ),
             threads=128 * (self.warpgroups + 1),
             shared_bytes=self.fixed_bytes,
         )
+
+
+def tiles(
+    operands: Format, epilogue: Epilogue, widths: dict[int, tuple[int, ...]], scheduler: Scheduler = "dense"
+) -> list[WideConfig]:
+    """A family of kernels: `widths` lists the columns for each number of rows."""
+    return [WideConfig(rows, columns, operands, epilogue, scheduler) for rows in widths for columns in widths[rows]]

@@ -12,8 +12,11 @@ from deep_gemm.epilogue import Alpha, Identity
 from deep_gemm.errors import InputError
 
 Pair = Sequence[Tensor]  # FP8 data and its scales.
+Operand = tuple[Tensor, Tensor | None]  # BF16 data has no scales.
 Recipe = Sequence[int] | None
 Epilogue = Identity | Alpha | None
+
+DEFAULT_BLOCKS = 1, 128, 128, 128  # See `blocks_of`. BF16 operations have none.
 
 
 def unpack(op: str, name: str, pair: Pair) -> tuple[Tensor, Tensor]:
@@ -31,15 +34,19 @@ def tensor(op: str, name: str, value: object) -> Tensor:
     return value
 
 
+def plain(op: str, name: str, value: Tensor) -> Operand:
+    return tensor(op, name, value), None
+
+
 def optional_tensor(op: str, name: str, value: Tensor | None) -> Tensor | None:
     return None if value is None else tensor(op, name, value)
 
 
-def transposed(op: str, name: str, pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+def transposed(op: str, name: str, pair: Operand) -> Operand:
     for what, part in zip((f"`{name}` has", f"the scales of `{name}` have"), pair, strict=True):
-        if part.dim() < 2:
+        if part is not None and part.dim() < 2:
             raise InputError(f"{op}: {what} shape {tuple(part.shape)}, but must have at least 2 dimensions")
-    return pair[0].mT, pair[1].mT
+    return pair[0].mT, None if pair[1] is None else pair[1].mT
 
 
 def blocks_of(op: str, recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tuple[int, int, int, int]:
@@ -48,7 +55,7 @@ def blocks_of(op: str, recipe: Recipe, recipe_a: Recipe, recipe_b: Recipe) -> tu
         recipe_a = recipe_b = None
     if recipe_a is None and recipe_b is None:
         if recipe is None:
-            return 1, 128, 128, 128
+            return DEFAULT_BLOCKS
         block_m, block_n, block_k = integers(op, "recipe", recipe, 3)
         return block_m, block_k, block_n, block_k
     if recipe is not None or recipe_a is None or recipe_b is None:
@@ -89,5 +96,5 @@ def integers(op: str, name: str, values: Sequence[int], count: int | None = None
     if not isinstance(values, (tuple, list)) or not all(isinstance(x, (int, Integral, torch.SymInt)) for x in values):
         raise TypeError(f"{op}: `{name}` is {values!r}, but must be a list or tuple of integers")
     if count is not None and len(values) != count:
-        raise TypeError(f"{op}: `{name}` is {values!r}, but must be {count} integers")
+        raise InputError(f"{op}: `{name}` is {values!r}, but must be {count} integers")
     return values

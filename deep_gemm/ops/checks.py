@@ -9,10 +9,14 @@ from torch import Tensor
 
 from deep_gemm.errors import InputError
 from deep_gemm.kernels.arithmetic import ceil_div
+from deep_gemm.ops.gemm import Gemm
 
-MAX_SIZE = 2**31 - 2**22  # Of one dimension: kernels index with 32 bits, and step a little past the end.
+MAX_SIZE = 2**30 - 2**22  # Of one dimension: kernels count its bytes in 32 bits, and step a little past the end.
 MAX_GROUPS = 1024
 OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DENSE_RECIPES = ((1, 128, 128), (1, 1, 128), (1, 32, 32))
+
+Recipe = tuple[int, int, int]
 
 
 class Checker:
@@ -43,7 +47,23 @@ class Checker:
             has = "have" if label.startswith("the scales") else "has"
             raise self.fail(f"{label} {has} shape {tuple(x.shape)}, but {reason} {tuple(expected)}")
 
-    def fp8(self, name: str, data: Tensor, scales: Tensor, dims: int | None, scale_dims: int | None = None) -> None:
+    def operands(
+        self, gemm: Gemm, blocks: Sequence[int], a_dims: int, b_dims: int, recipes: Sequence[Recipe] = DENSE_RECIPES
+    ) -> None:
+        """Both operands and their scales, each on its own and against the other."""
+        a, scale_a, b, scale_b = gemm[:4]
+        self.operand("a", a, scale_a, a_dims)
+        self.operand("b", b, scale_b, b_dims)
+        if a.shape[-1] != b.shape[-1]:
+            raise self.fail(f"`b` has K = {b.shape[-1]}, but `a` has K = {a.shape[-1]}, and they must be equal")
+        if scale_a is not None and scale_b is not None:
+            self.recipe(blocks, *recipes)
+            self.scales("a", a, scale_a, *blocks[:2])
+            self.scales("b", b, scale_b, *blocks[2:])
+
+    def operand(self, name: str, data: Tensor, scales: Tensor | None, dims: int | None) -> None:
+        if scales is None:
+            return self.tensor(f"`{name}`", data, (torch.bfloat16,), dims)
         if data.dtype == torch.int8:
             raise NotImplementedError(
                 f"{self.op}: `{name}` is packed FP4 (int8), which Hopper cannot multiply; use FP8"
@@ -51,9 +71,9 @@ class Checker:
         if scales.dtype == torch.int32:
             raise NotImplementedError(f"{self.op}: the scales of `{name}` are packed UE8M0 (int32); Hopper needs FP32")
         self.tensor(f"`{name}`", data, (torch.float8_e4m3fn,), dims)
-        self.tensor(f"the scales of `{name}`", scales, (torch.float32,), scale_dims or dims)
+        self.tensor(f"the scales of `{name}`", scales, (torch.float32,), dims or 2)
 
-    def recipe(self, blocks: Sequence[int], *allowed: tuple[int, int, int]) -> None:
+    def recipe(self, blocks: Sequence[int], *allowed: Recipe) -> None:
         block_m, block_k, block_n, block_k_b = blocks
         if block_k != block_k_b or (block_m, block_n, block_k) not in allowed:
             given = (
@@ -67,9 +87,13 @@ class Checker:
         reason = f"a {'x'.join(map(str, data.shape))} operand in {block_rows}x{block_k} blocks needs"
         self.shape(f"the scales of `{name}`", scales, expected, reason)
 
-    def same_k(self, a: Tensor, b: Tensor) -> None:
-        if a.shape[-1] != b.shape[-1]:
-            raise self.fail(f"`b` has K = {b.shape[-1]}, but `a` has K = {a.shape[-1]}, and they must be equal")
+    def same_batches(self, gemm: Gemm, noun: str) -> None:
+        if len(gemm.a) != len(gemm.b):
+            raise self.fail(f"`a` has {len(gemm.a)} {noun}, but `b` has {len(gemm.b)}, and they must be equal")
+
+    def writable(self, label: str, x: Tensor) -> None:
+        if x.numel() and _overlaps_itself(x):
+            raise self.fail(f"the strides of {label} are {x.stride()}, but no two of its elements may overlap")
 
     def output(self, d: Tensor, shape: Sequence[int], c: Tensor | None = None) -> None:
         self.tensor("`d`", d, OUTPUT_DTYPES, len(shape))

@@ -1,4 +1,4 @@
-"""Dense FP8 GEMMs."""
+"""Dense GEMMs."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from torch.autograd.graph import increment_version
 
 from deep_gemm import jit
 from deep_gemm.kernels import catalog, dense
-from deep_gemm.kernels.dense import bucket
+from deep_gemm.kernels.problem import bucket
 from deep_gemm.ops import arguments
-from deep_gemm.ops.arguments import Epilogue, Pair, Recipe
+from deep_gemm.ops.arguments import Epilogue, Operand, Pair, Recipe
 from deep_gemm.ops.checks import OUTPUT_DTYPES, Checker
-from deep_gemm.ops.gemm_plan import Gemm, is_unbuilt, plan_gemm, remember, signature
+from deep_gemm.ops.gemm import Gemm, signature
+from deep_gemm.ops.gemm_plan import is_unbuilt, plan_gemm, remember
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import dense as reference
 from deep_gemm.runtime import device, settings
@@ -43,24 +44,15 @@ def _fp8_gemm_in_layout(layout: str) -> Callable[..., None]:
         *,
         bias: Tensor | None = None,
     ) -> None:
-        left, right = arguments.unpack(op, "a", a), arguments.unpack(op, "b", b)
-        (_fp8_gemm.traced if torch.compiler.is_compiling() else _fp8_gemm.eager)(
-            *(arguments.transposed(op, "a", left) if transpose_a else left),
-            *(arguments.transposed(op, "b", right) if transpose_b else right),
-            arguments.tensor(op, "d", d),
-            c if c is None else arguments.tensor(op, "c", c),
-            bias if bias is None else arguments.tensor(op, "bias", bias),
-            arguments.alpha_of(op, alpha, epilogue),
-            arguments.blocks_of(op, recipe, recipe_a, recipe_b),
-            op,
-        )
+        alpha, blocks = arguments.alpha_of(op, alpha, epilogue), arguments.blocks_of(op, recipe, recipe_a, recipe_b)
+        call(op, arguments.unpack(op, "a", a), arguments.unpack(op, "b", b), d, c, bias, alpha, blocks)
 
     fp8_gemm.__name__ = fp8_gemm.__qualname__ = op
     fp8_gemm.__doc__ = f"""Writes `alpha * a @ b + bias + c` to `d`, which is `[M, N]` in BF16, FP16 or FP32.
 
     `a` is `{"[K, M]" if transpose_a else "[M, K]"}` and `b` `{"[K, N]" if transpose_b else "[N, K]"}`, each a pair of
     E4M3 data and FP32 scales. `recipe` gives the rows of `a`, rows of `b` and length of K that share a scale:
-    `(1, 128, 128)` by default, or `(1, 1, 128)`. `c` may be `d` itself, and `bias` is `[N]`.
+    `(1, 128, 128)` by default, `(1, 1, 128)` or `(1, 32, 32)`. `c` may be `d` itself, and `bias` is `[N]`.
     `compiled_dims` and `disable_ue8m0_cast` have no effect.
     """
     return fp8_gemm
@@ -69,12 +61,35 @@ def _fp8_gemm_in_layout(layout: str) -> Callable[..., None]:
 fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt = map(_fp8_gemm_in_layout, ("nt", "nn", "tn", "tt"))
 
 
-@operator("fp8_gemm", mutates=("d",))
-def _fp8_gemm(
+def call(
+    op: str,
+    a: Operand,
+    b: Operand,
+    d: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    blocks: Sequence[int],
+) -> None:
+    """The last two letters of `op` give the layout."""
+    (_gemm.traced if torch.compiler.is_compiling() else _gemm.eager)(
+        *(a if op[-2] == "n" else arguments.transposed(op, "a", a)),
+        *(b if op[-1] == "t" else arguments.transposed(op, "b", b)),
+        arguments.tensor(op, "d", d),
+        c if c is None else arguments.tensor(op, "c", c),
+        bias if bias is None else arguments.tensor(op, "bias", bias),
+        alpha,
+        blocks,
+        op,
+    )
+
+
+@operator("gemm", mutates=("d",))
+def _gemm(
     a: Tensor,
-    scale_a: Tensor,
+    scale_a: Tensor | None,
     b: Tensor,
-    scale_b: Tensor,
+    scale_b: Tensor | None,
     d: Tensor,
     c: Tensor | None,
     bias: Tensor | None,
@@ -82,20 +97,28 @@ def _fp8_gemm(
     blocks: Sequence[int],
     op: str,
 ) -> None:
-    # The hot path. The key holds all that the checks and the plan depend on, and of M only its bucket.
+    # The hot path. Unlike `gemm_plan.run`, its key holds only the bucket of M, so that a new M costs nothing.
+    # Otherwise it holds all that the checks and the plan depend on.
+    where, at_a, at_b, at_d = a.device, a.data_ptr(), b.data_ptr(), d.data_ptr()
+    at_scale_a = at_scale_b = row_stride = block_stride = 0
+    scales = None
+    # fmt: off
     try:
-        (m, k), (scale_rows, k_blocks), (d_rows, n) = a.shape, scale_a.shape, d.shape
-    except ValueError:
+        (m, k), (d_rows, n) = a.shape, d.shape
+        if scale_a is not None and scale_b is not None:
+            (scale_rows, k_blocks), (row_stride, block_stride) = scale_a.shape, scale_a.stride()
+            at_scale_a, at_scale_b = scale_a.data_ptr(), scale_b.data_ptr()
+            scales = (
+                scale_rows == m, k_blocks, scale_b.shape, scale_b.stride(), scale_a.dtype, scale_b.dtype,
+                where == scale_a.device == scale_b.device, *blocks,
+            )
+    except ValueError:  # Some tensor is no matrix.
         _check(Gemm(a, scale_a, b, scale_b, d, c, bias), blocks, op)
         raise
-    at_a, at_b, at_d, where = a.data_ptr(), b.data_ptr(), d.data_ptr(), a.device
     at_c = 0 if c is None else c.data_ptr()
-    # fmt: off
     key = (
-        m and bucket(m), m == scale_rows == d_rows, n, k, k_blocks, b.shape, scale_b.shape, *blocks,
-        a.stride(), b.stride(), scale_b.stride(), d.stride(), (at_a | at_b) & 15, at_d & 15,
-        a.dtype, scale_a.dtype, b.dtype, scale_b.dtype, d.dtype,
-        where, where == scale_a.device == b.device == scale_b.device == d.device,
+        m and bucket(m), m == d_rows, n, k, b.shape, scales, where, where == b.device == d.device,
+        a.stride(), b.stride(), d.stride(), (at_a | at_b) & 15, at_d & 15, a.dtype, b.dtype, d.dtype,
         None if c is None else (c.shape == (m, n), c.stride(), c.dtype, c.device, at_c == at_d),
         None if bias is None else signature(bias), settings.num_sms, settings.batch_invariant(),
     )
@@ -107,45 +130,37 @@ def _fp8_gemm(
             return
         if d.stride(0) >= n:  # A single row passes the checks with a stride at which more rows would overlap.
             remember(_plans, key, plan)
-    at_bias = 0 if bias is None else bias.data_ptr()
-    stream = device.current_stream(a.get_device())
-    plan.launch(
-        stream, at_a, scale_a.data_ptr(), at_b, scale_b.data_ptr(), at_d, at_c, at_bias, alpha, m, *scale_a.stride()
-    )
+    stream, at_bias = device.current_stream(a.get_device()), 0 if bias is None else bias.data_ptr()
+    plan.launch(stream, at_a, at_scale_a, at_b, at_scale_b, at_d, at_c, at_bias, alpha, m, row_stride, block_stride)
     increment_version(d)
 
 
 def _plan_or_run(gemm: Gemm, alpha: float, blocks: Sequence[int], op: str) -> Plan | None:
     """Returns a plan for these very tensors, or does the work by other means and returns None."""
     _check(gemm, blocks, op)
-    on_gpu, block_n = device.runs_kernels(op, gemm.d.device), blocks[2]
+    on_gpu = device.runs_kernels(op, gemm.d.device)
     if gemm.d.numel() == 0:
         return None
     if not on_gpu:
-        reference.gemm(*gemm[:6], alpha, gemm.bias, block_n)
+        reference.gemm(*gemm[:6], alpha, gemm.bias, *blocks[2:])
         return None
     ready = gemm.for_kernels()
     if ready is not gemm:
-        _fp8_gemm.eager(*ready, alpha, blocks, op)
+        _gemm.eager(*ready, alpha, blocks, op)
         return None
 
-    problem = gemm.problem(bucket(len(gemm.d)), column_scales=block_n == 1)
+    problem = gemm.problem(bucket(len(gemm.d)), blocks)
     tactic = dense.choose(problem)
-    if is_unbuilt(tactic) and not problem.column_scales:  # There, K is what varies between calls.
+    weight_gradient = problem.format.scale_columns == 1 or problem.format.transposed_a  # There M never changes.
+    if is_unbuilt(tactic) and not weight_gradient:
         jit.compile_in_background(lambda: catalog.specs_for_any_m(problem, _WARM_UP_ROWS))
     return plan_gemm(gemm, tactic)
 
 
 def _check(gemm: Gemm, blocks: Sequence[int], op: str) -> None:
-    a, scale_a, b, scale_b, d, c, bias = gemm
-    check = Checker(op, a)
-    check.fp8("a", a, scale_a, 2)
-    check.fp8("b", b, scale_b, 2)
-    check.recipe(blocks, (1, 128, 128), (1, 1, 128))
-    check.same_k(a, b)
-    check.scales("a", a, scale_a, blocks[0], blocks[1])
-    check.scales("b", b, scale_b, blocks[2], blocks[3])
-    check.output(d, (len(a), len(b)), c)
-    if bias is not None:
-        check.tensor("`bias`", bias, OUTPUT_DTYPES, 1)
-        check.shape("`bias`", bias, (len(b),), "the columns of `d` need")
+    check = Checker(op, gemm.a)
+    check.operands(gemm, blocks, 2, 2)
+    check.output(gemm.d, (len(gemm.a), len(gemm.b)), gemm.c)
+    if gemm.bias is not None:
+        check.tensor("`bias`", gemm.bias, OUTPUT_DTYPES, 1)
+        check.shape("`bias`", gemm.bias, (len(gemm.b),), "the columns of `d` need")

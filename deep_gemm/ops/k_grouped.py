@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from deep_gemm.kernels import grouped
 from deep_gemm.kernels.arithmetic import ceil_div
+from deep_gemm.kernels.formats import BF16
 from deep_gemm.kernels.params import BLOCK, LayoutKind
 from deep_gemm.ops import arguments, gemm_plan, repack
-from deep_gemm.ops.arguments import Epilogue, Pair, Recipe
+from deep_gemm.ops.arguments import Epilogue, Operand, Pair, Recipe, unpack
 from deep_gemm.ops.checks import MAX_SIZE, OUTPUT_DTYPES, Checker
-from deep_gemm.ops.gemm_plan import EXTRA, Gemm, layout_values, operand_map, plan_gemm, remember
+from deep_gemm.ops.gemm import Gemm, aligned_copy, fits_tma
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import k_grouped as reference
 from deep_gemm.runtime import device, settings
@@ -41,7 +41,8 @@ def k_grouped_fp8_gemm_nt_contiguous(
     Scales are `[M or N, sum of ceil(k_g / 128)]`.
     """
     op = "k_grouped_fp8_gemm_nt_contiguous"
-    _call(op, a, b, d, ks_cpu, grouped_layout, c, recipe, use_psum_layout, epilogue, slabs=True)
+    blocks = arguments.blocks_of(op, recipe or (1, 1, 128), None, None)
+    call(op, unpack(op, "a", a), unpack(op, "b", b), d, ks_cpu, grouped_layout, c, blocks, use_psum_layout, epilogue)
 
 
 def k_grouped_fp8_gemm_tn_contiguous(
@@ -62,107 +63,114 @@ def k_grouped_fp8_gemm_tn_contiguous(
     alignment. Scales are `[sum of ceil(k_g / recipe[2]), M or N]`. Both operands are transposed into scratch first.
     """
     op = "k_grouped_fp8_gemm_tn_contiguous"
-    _call(op, a, b, d, ks_cpu, grouped_layout, c, recipe, use_psum_layout, epilogue, slabs=False)
+    blocks = arguments.blocks_of(op, recipe or (1, 1, 128), None, None)
+    call(op, unpack(op, "a", a), unpack(op, "b", b), d, ks_cpu, grouped_layout, c, blocks, use_psum_layout, epilogue)
 
 
-def _call(
+def call(
     op: str,
-    a: Pair,
-    b: Pair,
+    a: Operand,
+    b: Operand,
     d: Tensor,
     ks: Sequence[int] | None,
     layout: Tensor,
     c: Tensor | None,
-    recipe: Recipe,
+    blocks: Sequence[int],
     prefix_sums: bool,
     epilogue: Epilogue,
-    slabs: bool,
 ) -> None:
     (_k_grouped_gemm.traced if torch.compiler.is_compiling() else _k_grouped_gemm.eager)(
-        *arguments.unpack(op, "a", a),
-        *arguments.unpack(op, "b", b),
+        *a,
+        *b,
         arguments.tensor(op, "d", d),
         arguments.optional_tensor(op, "c", c),
         arguments.tensor(op, "grouped_layout", layout),
         arguments.integers(op, "ks_cpu", ks) if ks is not None else [],
         arguments.alpha_of(op, None, epilogue),
-        arguments.blocks_of(op, recipe or (1, 1, 128), None, None),
-        slabs,
+        blocks,
         bool(prefix_sums),
         op,
     )
 
 
-@operator("k_grouped_fp8_gemm", mutates=("d",))
+@operator("k_grouped_gemm", mutates=("d",))
 def _k_grouped_gemm(
     a: Tensor,
-    scale_a: Tensor,
+    scale_a: Tensor | None,
     b: Tensor,
-    scale_b: Tensor,
+    scale_b: Tensor | None,
     d: Tensor,
     c: Tensor | None,
     layout: Tensor,
     ks: Sequence[int],
     alpha: float,
     blocks: Sequence[int],
-    slabs: bool,
     prefix_sums: bool,
     op: str,
 ) -> None:
-    _check(Gemm(a, scale_a, b, scale_b, d, c), layout, ks, blocks, slabs, prefix_sums, op)
-    on_gpu, block_k, alignment = device.runs_kernels(op, d.device), blocks[1], settings.alignment
+    gemm, slabs = Gemm(a, scale_a, b, scale_b, d, c), "_nt_" in op
+    _check(gemm, layout, ks, blocks, slabs, prefix_sums, op)
+    on_gpu, block_k = device.runs_kernels(op, d.device), blocks[1] if blocks else BF16.block_k
     if d.numel() == 0:
         return
     if not on_gpu:
-        if slabs:
-            return reference.nt(a, scale_a, b, scale_b * alpha, d, c, layout)
-        return reference.tn(a, scale_a, b, scale_b * alpha, d, c, layout, block_k, alignment, prefix_sums)
+        if slabs and scale_a is not None and scale_b is not None:
+            return reference.nt(a, scale_a, b, scale_b, d, c, layout, alpha)
+        return reference.tn(a, scale_a, b, scale_b, d, c, layout, block_k, settings.alignment, prefix_sums, alpha)
 
-    groups, m, n = d.shape
-    k = a.numel() // m
-    if slabs:  # These views give the slabs' tensor maps their pattern.
-        a, b = (x.clone() if x.data_ptr() % 16 else x for x in (a, b))
-        gemm = Gemm(a.view(m, k), scale_a, b.view(n, k), scale_b, d, c)
-    else:
-        a, b = (repack.k_major_groups(x, layout, block_k, alignment, prefix_sums, len(scale_a)) for x in (a, b))
-        gemm = Gemm(a, scale_a.T, b, scale_b.T, d, c)
-    k_blocks = gemm.scale_a.shape[1] if k else 0
-    gemm = gemm.for_kernels()
-
-    kind = LayoutKind.ENDS if prefix_sums else LayoutKind.SIZES
-    key = gemm.signature(), slabs, kind, k, k_blocks, block_k, alignment
+    k = a.numel() // d.shape[1]
+    gemm = _as_one_product(gemm, layout, block_k, slabs, prefix_sums)
+    k_blocks = 0 if k == 0 else ceil_div(k, block_k) + len(d) if gemm.scale_a is None else gemm.scale_a.shape[1]
+    gemm, own_maps = gemm.for_kernels(), k > 0 and (slabs or not blocks)
+    groups = LayoutKind.ENDS if prefix_sums else LayoutKind.SIZES, len(d), k, settings.alignment
+    key = gemm.signature(), groups, k_blocks, block_k, own_maps
     if (plans := _plans.get(key)) is None:
-        remember(_plans, key, plans := _plan(gemm, kind, k, k_blocks, block_k, slabs))
-    maps = torch.empty(groups, 2, 128, dtype=torch.uint8, device=d.device) if slabs else None
+        gemm_plan.remember(_plans, key, plans := _plan(gemm, groups, k_blocks, block_k, own_maps))
+    maps = torch.empty(len(d), 2, 128, dtype=torch.uint8, device=d.device) if own_maps else None
     for plan in plans:
-        gemm.launch(plan, alpha, layout.data_ptr(), 0 if maps is None else maps.data_ptr())
-    increment_version(d)
+        gemm_plan.launch(plan, gemm, alpha, layout, maps)
 
 
-def _plan(gemm: Gemm, kind: LayoutKind, k: int, k_blocks: int, block_k: int, slabs: bool) -> list[Plan]:
-    groups, m, n = gemm.d.shape
-    tactic = grouped.choose_k_grouped(gemm.problem(m, column_scales=True), groups)
-    layout = kind, groups, k, settings.alignment
+def _as_one_product(gemm: Gemm, layout: Tensor, block_k: int, slabs: bool, prefix_sums: bool) -> Gemm:
+    """Operands as [M or N, K]. For slabs that is only a pattern, which each group's tensor maps correct."""
+    a, scale_a, b, scale_b, d, c, _ = gemm
+    if slabs:
+        a, b = (x.clone() if x.data_ptr() % 16 else x for x in (a, b))
+        return gemm._replace(a=a.view(d.shape[1], -1 if a.numel() else 0), b=b.view(d.shape[2], -1 if b.numel() else 0))
+    if scale_a is None or scale_b is None:
+        a, b = (
+            x if fits_tma(x) and len(x) else aligned_copy(x if len(x) else x.new_zeros(1, x.shape[1])) for x in (a, b)
+        )
+        return gemm._replace(a=a.T, b=b.T)
+    a, b = (repack.k_major_groups(x, layout, block_k, settings.alignment, prefix_sums, len(scale_a)) for x in (a, b))
+    return Gemm(a, scale_a.T, b, scale_b.T, d, c)
+
+
+def _plan(gemm: Gemm, groups: tuple[int, int, int, int], k_blocks: int, block_k: int, own_maps: bool) -> list[Plan]:
+    count, m, n = gemm.d.shape
+    tactic = grouped.choose_k_grouped(gemm.problem(m, (1, BLOCK, 1, BLOCK))._replace(batches=count))
     scheduler = {
-        **layout_values("scheduler.layout", *layout),
-        "scheduler.maps": EXTRA,
+        **gemm_plan.layout_values("scheduler.layout", *groups),
+        "scheduler.maps": gemm_plan.EXTRA,
         "scheduler.block_k": block_k,
         "operands.k_blocks": k_blocks,
     }
-    multiply = plan_gemm(gemm, tactic, scheduler)
-    if not slabs:
+    multiply = gemm_plan.plan_gemm(gemm, tactic, scheduler)
+    if not own_maps:
         return [multiply]
+    transposed = tactic.config.format.transposed_a
     values: gemm_plan.Values = {
-        "a": operand_map(gemm.a, gemm_plan.A, m, tactic.box_rows),
-        "b": operand_map(gemm.b, gemm_plan.B, n, tactic.config.columns // tactic.along_m),
+        **gemm_plan.operand_maps("", gemm, tactic),
+        **gemm_plan.layout_values("layout", *groups),
         "a_data": gemm_plan.A,
         "b_data": gemm_plan.B,
-        "maps": EXTRA,
+        "a_row_bytes": 2 * gemm.a.stride(1) if transposed else 0,
+        "b_row_bytes": 2 * gemm.b.stride(1) if transposed else 0,
+        "maps": gemm_plan.EXTRA,
         "m": m,
         "n": n,
-        **layout_values("layout", *layout),
     }
-    return [make_plan(grouped.SLAB_MAPS, gemm.d.get_device(), values, grid=(groups,)), multiply]
+    return [make_plan(grouped.GROUP_MAPS, gemm.d.get_device(), values, grid=(count,)), multiply]
 
 
 def _check(
@@ -170,7 +178,8 @@ def _check(
 ) -> None:
     a, scale_a, b, scale_b, d, c, _ = gemm
     check = Checker(op, a)
-    check.recipe(blocks, (1, 1, 128), *([] if slabs else [(1, 1, 32)]))
+    if blocks:
+        check.recipe(blocks, (1, 1, 128), *([] if slabs else [(1, 1, 32)]))
     if slabs and prefix_sums:
         raise check.fail("`use_psum_layout` is True, but slabs have no gaps and need False")
     check.tensor("`d`", d, OUTPUT_DTYPES, 3)
@@ -181,22 +190,24 @@ def _check(
     if ks and (len(ks) != groups or min(ks) < 0 or (slabs and any(size % 16 for size in ks))):
         rule = "multiples of 16" if slabs else "not negative"
         raise check.fail(f"`ks_cpu` is {list(ks)}, but needs {groups} sizes that are {rule}")
-
     for name, x, scales in (("a", a, scale_a), ("b", b, scale_b)):
-        check.fp8(name, x, scales, None if slabs else 2, scale_dims=2)
-        if not x.is_contiguous():
+        check.operand(name, x, scales, None if slabs else 2)
+        if slabs and not x.is_contiguous():
             raise check.fail(f"`{name}` has strides {x.stride()}, but must be contiguous")
     if m == 0 or n == 0:
         return
-    k = sum(ks) if ks and not prefix_sums else a.numel() // m if slabs else len(a)
+
+    sizes_known = bool(ks) and not prefix_sums
+    k = sum(ks) if sizes_known else a.numel() // m if slabs else len(a)
     if k > MAX_SIZE or (slabs and k % 16):
         raise check.fail(f"the groups of `a` have a total K of {k}, but need a multiple of 16 up to {MAX_SIZE}")
-    k_blocks = scale_a.shape[1 if slabs else 0]
-    if ks and not prefix_sums:
-        k_blocks = sum(ceil_div(size, blocks[1]) for size in ks)
+    reason = f"`d` of shape {tuple(d.shape)} and a total K of {k}{' in `ks_cpu`' if sizes_known else ''} need"
+    for name, x, rows in (("a", a, m), ("b", b, n)):
+        check.shape(f"`{name}`", x.view(-1) if slabs else x, (rows * k,) if slabs else (k, rows), reason)
+    if scale_a is None or scale_b is None:
+        return
+    k_blocks = sum(ceil_div(size, blocks[1]) for size in ks) if sizes_known else scale_a.shape[1 if slabs else 0]
     if k_blocks * BLOCK > MAX_SIZE:
         raise check.fail(f"the scales of `a` have {k_blocks} blocks of K, but at most {MAX_SIZE // BLOCK} fit")
-    for name, x, scales, rows in (("a", a, scale_a, m), ("b", b, scale_b, n)):
-        reason = f"`d` of shape {tuple(d.shape)} and a total K of {k} need"
-        check.shape(f"`{name}`", x.view(-1) if slabs else x, (rows * k,) if slabs else (k, rows), reason)
+    for name, scales, rows in (("a", scale_a, m), ("b", scale_b, n)):
         check.shape(f"the scales of `{name}`", scales, (rows, k_blocks) if slabs else (k_blocks, rows), reason)

@@ -7,19 +7,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from deep_gemm import jit
-from deep_gemm.kernels import catalog, grouped
+from deep_gemm.kernels import grouped
 from deep_gemm.kernels.arithmetic import ceil_div
 from deep_gemm.kernels.params import SLAB_ROWS, LayoutKind
-from deep_gemm.ops import arguments
-from deep_gemm.ops.arguments import Epilogue, Pair, Recipe
+from deep_gemm.ops import arguments, gemm_plan
+from deep_gemm.ops.arguments import DEFAULT_BLOCKS, Epilogue, Operand, Pair, Recipe, blocks_of, unpack
 from deep_gemm.ops.checks import Checker
-from deep_gemm.ops.gemm_plan import EXTRA, Gemm, is_unbuilt, layout_values, plan_gemm, remember, signature
+from deep_gemm.ops.gemm import Gemm, signature
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import m_grouped as reference
-from deep_gemm.runtime import device, settings
+from deep_gemm.runtime import settings
 from deep_gemm.runtime.plan import Plan
 
 _plans = settings.plan_cache()
@@ -58,7 +57,8 @@ def m_grouped_fp8_gemm_nt_contiguous(
     """
     op = "m_grouped_fp8_gemm_nt_contiguous"
     grouping = contiguous(op, use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout)
-    _call(op, a, b, d, grouped_layout, grouping, (recipe, recipe_a, recipe_b), epilogue)
+    blocks = blocks_of(op, recipe, recipe_a, recipe_b)
+    call(op, unpack(op, "a", a), unpack(op, "b", b), d, grouped_layout, grouping, blocks, epilogue)
 
 
 def m_grouped_fp8_gemm_nn_contiguous(
@@ -77,9 +77,9 @@ def m_grouped_fp8_gemm_nn_contiguous(
 ) -> None:
     """`m_grouped_fp8_gemm_nt_contiguous` for `b` of shape `[G, K, N]`."""
     op = "m_grouped_fp8_gemm_nn_contiguous"
-    b = arguments.transposed(op, "b", arguments.unpack(op, "b", b))
+    weights, blocks = arguments.transposed(op, "b", unpack(op, "b", b)), blocks_of(op, recipe, recipe_a, recipe_b)
     grouping = contiguous(op, use_psum_layout, ensure_zero_padding)
-    _call(op, a, b, d, grouped_layout, grouping, (recipe, recipe_a, recipe_b), epilogue)
+    call(op, unpack(op, "a", a), weights, d, grouped_layout, grouping, blocks, epilogue)
 
 
 def m_grouped_fp8_gemm_nt_ragged(a: Pair, b: Pair, d: Tensor, offsets: Tensor) -> None:
@@ -87,7 +87,8 @@ def m_grouped_fp8_gemm_nt_ragged(a: Pair, b: Pair, d: Tensor, offsets: Tensor) -
 
     Rows of `d` from the last offset on stay untouched.
     """
-    _call("m_grouped_fp8_gemm_nt_ragged", a, b, d, offsets, RAGGED)
+    op = "m_grouped_fp8_gemm_nt_ragged"
+    call(op, unpack(op, "a", a), unpack(op, "b", b), d, offsets, RAGGED, DEFAULT_BLOCKS)
 
 
 def m_grouped_fp8_gemm_nt_masked(
@@ -117,8 +118,10 @@ def m_grouped_fp8_gemm_nt_masked(
     if enable_overlap:
         signal = arguments.tensor(op, "signal", signal)
         columns = 128 if arguments.integer(op, "max_block_n", max_block_n, least=64) >= 128 else 64
-    grouping = masked(op, expected_m, columns)
-    _call(op, a, b, d, masked_m, grouping, (recipe, recipe_a, recipe_b), epilogue, signal if enable_overlap else None)
+    grouping, blocks = masked(op, expected_m, columns), blocks_of(op, recipe, recipe_a, recipe_b)
+    call(
+        op, unpack(op, "a", a), unpack(op, "b", b), d, masked_m, grouping, blocks, epilogue, signal if columns else None
+    )
     return (SLAB_ROWS, ceil_div(d.shape[-1], columns)) if enable_overlap else None
 
 
@@ -135,36 +138,36 @@ def masked(op: str, expected_m: int, signal_columns: int = 0) -> Grouping:
     return Grouping(LayoutKind.COUNTS.value, 1, 0, arguments.integer(op, "expected_m", expected_m), signal_columns)
 
 
-def _call(
+def call(
     op: str,
-    a: Pair,
-    b: Pair,
+    a: Operand,
+    b: Operand,
     d: Tensor,
     layout: Tensor,
     grouping: Grouping,
-    recipes: tuple[Recipe, Recipe, Recipe] = (None, None, None),
+    blocks: Sequence[int],
     epilogue: Epilogue = None,
     signal: Tensor | None = None,
 ) -> None:
     (_m_grouped_gemm.traced if torch.compiler.is_compiling() else _m_grouped_gemm.eager)(
-        *arguments.unpack(op, "a", a),
-        *arguments.unpack(op, "b", b),
+        *a,
+        *b,
         arguments.tensor(op, "d", d),
         arguments.tensor(op, _layout_name(op), layout),
         signal,
         arguments.alpha_of(op, None, epilogue),
-        arguments.blocks_of(op, *recipes),
+        blocks,
         [*grouping],
         op,
     )
 
 
-@operator("m_grouped_fp8_gemm", mutates=("d", "signal"))
+@operator("m_grouped_gemm", mutates=("d", "signal"))
 def _m_grouped_gemm(
     a: Tensor,
-    scale_a: Tensor,
+    scale_a: Tensor | None,
     b: Tensor,
-    scale_b: Tensor,
+    scale_b: Tensor | None,
     d: Tensor,
     layout: Tensor,
     signal: Tensor | None,
@@ -173,72 +176,66 @@ def _m_grouped_gemm(
     grouping: Sequence[int],
     op: str,
 ) -> None:
-    gemm = Gemm(a, scale_a, b, scale_b, d)
-    key = gemm.signature(), signature(layout), signature(signal), *blocks, *grouping, settings.alignment
-    plan = _plans.get(key)
-    if plan is None:
-        how = Grouping(*grouping)._replace(alignment=grouping[1] or settings.alignment)
-        _check(gemm, layout, signal, blocks, how, op)
-        on_gpu = device.runs_kernels(op, d.device)
-        if d.numel() == 0:
-            return
-        if not on_gpu:
-            return _run_reference(gemm, layout, signal, alpha, how)
-        given, gemm = gemm, gemm.for_kernels()
-        plan = _plan(gemm, how)
-        if gemm is given:
-            remember(_plans, key, plan)
-    gemm.launch(plan, alpha, layout.data_ptr(), 0 if signal is None else signal.data_ptr())
-    increment_version(d)
+    gemm, how = Gemm(a, scale_a, b, scale_b, d), Grouping(grouping[0], grouping[1] or settings.alignment, *grouping[2:])
+
+    def plan_with_signal(ready: Gemm) -> Plan:
+        counters = {"output.signal": gemm_plan.EXTRA, "output.signals_per_batch": ceil_div(d.shape[-2], SLAB_ROWS)}
+        return plan(ready, blocks, how, counters)
+
+    gemm_plan.run(
+        op,
+        gemm,
+        (signature(layout), signature(signal), how, *blocks),
+        check=lambda: _check(gemm, layout, signal, blocks, how, op),
+        reference=lambda: _run_reference(gemm, layout, signal, alpha, how),
+        plan=plan_with_signal,
+        alpha=alpha,
+        layout=layout,
+        extra=signal,
+        transposable="b",
+    )
 
 
-def _plan(gemm: Gemm, how: Grouping) -> Plan:
+def plan(gemm: Gemm, blocks: Sequence[int], how: Grouping, more: gemm_plan.Values) -> Plan:
     groups, rows = len(gemm.b), gemm.d.shape[-2]
-    problem = gemm.problem(grouped.expected_rows(LayoutKind(how.kind), groups, rows, how.alignment, how.expected_m))
-    tactic = grouped.choose_m_grouped(problem, groups, how.signal_columns)
-    if is_unbuilt(tactic):
-        jit.compile_in_background(lambda: catalog.expert_specs(groups, problem.n, problem.k))
-    scheduler = {
-        **layout_values("scheduler.layout", how.kind, groups, rows, how.alignment),
-        "scheduler.zero_padding": how.zero_padding,
-        "output.signal": EXTRA,
-        "output.signals_per_batch": ceil_div(rows, SLAB_ROWS),
-    }
-    return plan_gemm(gemm, tactic, scheduler)
+    expected = grouped.expected_rows(LayoutKind(how.kind), groups, rows, how.alignment, how.expected_m)
+    problem = gemm.problem(expected, blocks)
+    tactic = grouped.choose_m_grouped(problem, how.signal_columns)
+    if gemm_plan.is_unbuilt(tactic):
+        jit.compile_in_background(lambda: [config.spec for config in grouped.suitable(grouped.M_GROUPED, problem)])
+    layout = gemm_plan.layout_values("scheduler.layout", how.kind, groups, rows, how.alignment)
+    return gemm_plan.plan_gemm(gemm, tactic, {**layout, "scheduler.zero_padding": how.zero_padding, **more})
 
 
 def _run_reference(gemm: Gemm, layout: Tensor, signal: Tensor | None, alpha: float, how: Grouping) -> None:
     a, scale_a, b, scale_b, d = gemm[:5]
-    operands = a, scale_a, b, scale_b * alpha, d, layout
     if how.kind == LayoutKind.COUNTS:
-        reference.masked(*operands)
+        reference.masked(a, scale_a, b, scale_b, d, layout, alpha)
     else:
         run = reference.row_ids if how.kind == LayoutKind.ROW_IDS else reference.prefix_sums
-        run(*operands, how.alignment, bool(how.zero_padding))
+        run(a, scale_a, b, scale_b, d, layout, how.alignment, bool(how.zero_padding), alpha)
     if signal is not None:
         live = (torch.arange(0, d.shape[1], SLAB_ROWS, device=d.device) < layout[:, None]).flatten()
         signal.view(-1)[: len(live)] += live * ceil_div(d.shape[2], how.signal_columns)
 
 
-def _check(gemm: Gemm, layout: Tensor, signal: Tensor | None, blocks: Sequence[int], how: Grouping, op: str) -> None:
-    a, scale_a, b, scale_b, d = gemm[:5]
-    check = Checker(op, a)
-    check.fp8("a", a, scale_a, 3 if how.kind == LayoutKind.COUNTS else 2)
-    check.fp8("b", b, scale_b, 3)
-    check.recipe(blocks, (1, 128, 128))
-    check.same_k(a, b)
-    check.groups("b", len(b))
-    if how.kind == LayoutKind.COUNTS and len(a) != len(b):
-        raise check.fail(f"`a` has {len(a)} groups, but `b` has {len(b)}, and they must be equal")
-    check.scales("a", a, scale_a, 1, 128)
-    check.scales("b", b, scale_b, 128, 128)
-    check.output(d, (*a.shape[:-1], b.shape[1]))
-    if how.kind == LayoutKind.ROW_IDS:
-        check.indices(_layout_name(op), layout, len(a), "an id for each row of `a` needs")
+def check_inputs(check: Checker, gemm: Gemm, blocks: Sequence[int], layout: Tensor, kind: int) -> None:
+    check.operands(gemm, blocks, 3 if kind == LayoutKind.COUNTS else 2, 3, recipes=[(1, 128, 128)])
+    check.groups("b", len(gemm.b))
+    if kind == LayoutKind.COUNTS:
+        check.same_batches(gemm, "groups")
+    if kind == LayoutKind.ROW_IDS:
+        check.indices(_layout_name(check.op), layout, len(gemm.a), "an id for each row of `a` needs")
     else:
-        check.indices(_layout_name(op), layout, len(b), "an entry for each group of `b` needs")
+        check.indices(_layout_name(check.op), layout, len(gemm.b), "an entry for each group of `b` needs")
+
+
+def _check(gemm: Gemm, layout: Tensor, signal: Tensor | None, blocks: Sequence[int], how: Grouping, op: str) -> None:
+    a, check = gemm.a, Checker(op, gemm.a)
+    check_inputs(check, gemm, blocks, layout, how.kind)
+    check.output(gemm.d, (*a.shape[:-1], gemm.b.shape[1]))
     if signal is not None:
-        check.tensor("`signal`", signal, (torch.int32,), signal.dim() or 1)
+        check.tensor("`signal`", signal, (torch.int32,), None)
         needed = len(a) * ceil_div(a.shape[1], SLAB_ROWS)
         if signal.numel() < needed or not signal.is_contiguous():
             raise check.fail(
@@ -248,4 +245,4 @@ def _check(gemm: Gemm, layout: Tensor, signal: Tensor | None, blocks: Sequence[i
 
 
 def _layout_name(op: str) -> str:
-    return "masked_m" if op.endswith("masked") else "offsets" if op.endswith("ragged") else "grouped_layout"
+    return "masked_m" if "masked" in op else "offsets" if "ragged" in op else "grouped_layout"

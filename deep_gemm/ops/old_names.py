@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_gemm.ops import arguments, dense, k_grouped, m_grouped
+from deep_gemm.ops import arguments, bf16, dense, k_grouped, m_grouped
 from deep_gemm.ops.arguments import Pair
 
 _OLD_KEYWORDS = {"m_indices": "grouped_layout", "ks_tensor": "grouped_layout", "ks": "ks_cpu"}
@@ -27,6 +27,10 @@ m_grouped_fp8_gemm_nt_contiguous = with_old_keywords(m_grouped.m_grouped_fp8_gem
 m_grouped_fp8_gemm_nn_contiguous = with_old_keywords(m_grouped.m_grouped_fp8_gemm_nn_contiguous)
 k_grouped_fp8_gemm_nt_contiguous = with_old_keywords(k_grouped.k_grouped_fp8_gemm_nt_contiguous)
 k_grouped_fp8_gemm_tn_contiguous = with_old_keywords(k_grouped.k_grouped_fp8_gemm_tn_contiguous)
+m_grouped_bf16_gemm_nt_contiguous = with_old_keywords(bf16.m_grouped_bf16_gemm_nt_contiguous)
+m_grouped_bf16_gemm_nn_contiguous = with_old_keywords(bf16.m_grouped_bf16_gemm_nn_contiguous)
+k_grouped_bf16_gemm_tn_contiguous = with_old_keywords(bf16.k_grouped_bf16_gemm_tn_contiguous)
+bf16_m_grouped_gemm_nt_masked = bf16.m_grouped_bf16_gemm_nt_masked
 
 # The same functions: an operand's dtype selects its format, and FP4 data raises NotImplementedError.
 fp8_fp4_gemm_nt = dense.fp8_gemm_nt

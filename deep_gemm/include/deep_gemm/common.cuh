@@ -20,6 +20,10 @@ __host__ __device__ constexpr T round_up(T value, T multiple) {
     return ceil_div(value, multiple) * multiple;
 }
 
+__host__ __device__ constexpr int greatest_common_divisor(int x, int y) {
+    return y ? greatest_common_divisor(y, x % y) : x;
+}
+
 // Tells the compiler that all lanes hold the same value, which lets it live in a uniform register.
 template <class T>
 DG_DEVICE T uniform(T value) {
@@ -27,6 +31,15 @@ DG_DEVICE T uniform(T value) {
 }
 
 DG_DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// The same, but read anew each time. What is computed from it cannot be hoisted out of a loop and kept in registers.
+DG_DEVICE int fresh_lane_index() {
+    uint32_t lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    __builtin_assume(lane < 32);
+    return lane;
+}
+
 DG_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // A grid may start while the one before it still runs. Until this returns, that grid's writes may be invisible and

@@ -4,7 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <deep_gemm/hopper/copy.cuh>
+#include <deep_gemm/gemm/operands.cuh>
 
 namespace deep_gemm {
 
@@ -68,8 +68,10 @@ struct Matrix {
         }
     }
 
+    DG_DEVICE uint8_t* row_start(int batch, int row) const { return data + batch * batch_bytes + row * row_bytes; }
+
     DG_DEVICE uint8_t* at(int batch, int row, int column) const {
-        return data + batch * batch_bytes + row * row_bytes + int64_t(column) * element_bytes();
+        return row_start(batch, row) + int64_t(column) * element_bytes();
     }
 
 private:
@@ -89,17 +91,27 @@ private:
     }
 };
 
+// Leaves `gap` columns of the output untouched inside each head of `width` columns, before its last `right`.
+// No box or group of four columns may straddle a gap.
+struct HeadGaps {
+    uint32_t width, right, gap;
+
+    DG_DEVICE int place(int column) const { return gap ? column + gap * ((column + right) / width) : column; }
+};
+
 struct Output {
     // How a staged epilogue gets its rows to `d`.
     enum Route : int { kByThreads, kTmaStore, kTmaAdd };
 
     TensorMap map;
     Matrix d, c, bias;  // The last two may be null.
+    Scales scale_d;     // Where an epilogue that casts to FP8 puts its scales.
     int* signal;        // Null, or a counter for each slab of each matrix, which counts its finished tiles.
     int signals_per_batch;
     int columns;
     float alpha;
     Route route;
+    HeadGaps heads;
 
     DG_DEVICE float4 scale_and_bias(int column, float4 x) const {
         x = {__fmul_rn(alpha, x.x), __fmul_rn(alpha, x.y), __fmul_rn(alpha, x.z), __fmul_rn(alpha, x.w)};
@@ -109,7 +121,8 @@ struct Output {
     // Adds `c` and stores. Columns past the end are dropped; the caller checks the row.
     DG_DEVICE void write(int batch, int row, int column, float4 x) const {
         if (c.data) x = add_rounded(x, c.load(batch, row, column, columns));
-        d.store(batch, row, column, columns, x);
+        const int placed = heads.place(column);
+        d.store(batch, row, placed, columns + placed - column, x);
     }
 
     // A whole warp calls this.

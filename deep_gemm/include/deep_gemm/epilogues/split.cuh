@@ -13,7 +13,7 @@ class SplitEpilogue {
     using Sum = ClusterSum<Shape::kMathWarps, Shape::kSteps * kStepFragments>;
 
 public:
-    static constexpr bool kSplitsK = true;
+    static constexpr bool kSingleTile = true, kGated = false;
 
     using Shared = typename Sum::Shared;
 
@@ -21,8 +21,8 @@ public:
         : output_(output), sum_(shared, warp, parts) {}
 
     // Every math warp calls this for each step in turn, even if its own rows are dead: it sums for the others.
-    DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values& values) {
-        sum_.push(values);
+    DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values (&totals)[Shape::kSteps]) {
+        sum_.push(totals[step]);
         if (step < Shape::kSteps - 1) return;
         const int lane = lane_index(), first_row = tile.row, first_column = tile.column, rows = tile.rows;
         sum_.for_each_sum([&](int warp, int index, float4 x) {
@@ -31,7 +31,7 @@ public:
             const int of_step = index / kStepFragments;
             const int row = Shape::slab_row(warp / 4, of_step) + warp % 4 * kWarpRows + lane / 4 + lane % 2 * 8;
             const int column = first_column + Shape::step_column(of_step) + index % kStepFragments * 8 + (lane & 2) * 2;
-            if (row < rows) output_.write(0, first_row + row, column, output_.scale_and_bias(column, x));
+            if (row < rows) output_.write(tile.d_batch, first_row + row, column, output_.scale_and_bias(column, x));
         });
     }
 

@@ -23,7 +23,7 @@ class StagedEpilogue {
     };
 
 public:
-    static constexpr bool kSplitsK = false;
+    static constexpr bool kSingleTile = false, kGated = false;
 
     struct Shared {
         alignas(1024) uint8_t rows[Shape::kMathWarps][kWarpRows * kRowBytes];
@@ -34,8 +34,10 @@ public:
     DG_DEVICE StagedEpilogue(const Output& output, Shared& shared, int warp, int)
         : output_(output), buffer_(shared.rows[warp]), warp_(warp) {}
 
-    // A whole warpgroup stores one step of a tile. It may change `values`.
-    DG_DEVICE void store(const Tile& tile, int step, Values& values) {
+    // A whole warpgroup stores one step of a tile. It may change that step's totals.
+    DG_DEVICE void store(const Tile& tile, int step, Values (&totals)[Shape::kSteps]) {
+        Values& values = totals[step];
+        lane_ = fresh_lane_index();
         const int slab_row = Shape::slab_row(warp_ / 4, step), row = slab_row + warp_ % 4 * kWarpRows;
         const Place place{tile.d_batch, tile.row + row, tile.column + Shape::step_column(step), tile.rows - row};
         if (place.rows > 0 && place.column < output_.columns) {
@@ -78,22 +80,21 @@ private:
         // The bias passes through the buffer, from the lanes that read it to those that hold its columns.
         wait_for_buffer();
 #pragma unroll 1
-        for (int i = lane_index(); i < Shape::kStepColumns / 4; i += 32)
+        for (int i = lane_; i < Shape::kStepColumns / 4; i += 32)
             reinterpret_cast<float4*>(buffer_)[i] = output_.bias.load(0, 0, column + 4 * i, output_.columns);
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < Values::kValues; ++i) {
-            const float2 bias = reinterpret_cast<const float2*>(buffer_)[i / 4 * 4 + lane_index() % 4];
+            const float2 bias = reinterpret_cast<const float2*>(buffer_)[i / 4 * 4 + lane_ % 4];
             values[i] = __fadd_rn(values[i], i % 2 ? bias.y : bias.x);
         }
     }
 
     DG_DEVICE void stage(Values& values, int first) {
-        const int lane = lane_index();
         if constexpr (kBytes == 4) {
 #pragma unroll
             for (int i = 0; i < kColumns / 2; i += 2)
-                reinterpret_cast<float2*>(unit(lane / 4 + i % 4 * 4, i / 4 * 2 + lane % 4 / 2))[lane % 2] = {
+                reinterpret_cast<float2*>(unit(lane_ / 4 + i % 4 * 4, i / 4 * 2 + lane_ % 4 / 2))[lane_ % 2] = {
                     values[first + i], values[first + i + 1]};
         } else if (output_.d.dtype == Dtype::kBfloat16) {
             stage_packed<Dtype::kBfloat16>(values, first);
@@ -107,7 +108,7 @@ private:
         const auto pair = [&](int i) { return pack_pair<kDtype>(values[first + i], values[first + i + 1]); };
 #pragma unroll
         for (int i = 0; i < kColumns / 2; i += 8) {
-            auto* to = reinterpret_cast<cute::uint128_t*>(unit(lane_index() % 16, i / 4 + lane_index() / 16));
+            auto* to = reinterpret_cast<cute::uint128_t*>(unit(lane_ % 16, i / 4 + lane_ / 16));
             cute::SM90_U32x4_STSM_N::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6), *to);
         }
     }
@@ -118,11 +119,11 @@ private:
         // TMA stops at the tensor's last row, but not at a group's.
         const bool cut_short = Config::Scheduler::kRaggedRows && place.rows < kWarpRows;
         if (cut_short || (kBytes == 4 && output_.route == Output::kByThreads)) return send_by_threads(place);
-        if (lane_index() != 0) return;
+        if (lane_ != 0) return;
 #pragma unroll
         for (int box = 0; box < kRowBytes / kBoxBytes; ++box) {
             const uint8_t* from = buffer_ + box * kWarpRows * kBoxBytes;
-            const int column = place.column + box * kBoxBytes / kBytes;
+            const int column = output_.heads.place(place.column + box * kBoxBytes / kBytes);
             if (kBytes == 4 && output_.route == Output::kTmaAdd)
                 output_.map.add(from, column, place.row, place.batch);
             else
@@ -133,7 +134,7 @@ private:
 
     DG_DEVICE void send_by_threads(const Place& place) {
 #pragma unroll 1
-        for (uint32_t i = lane_index(); i < min(place.rows, kWarpRows) * kRowUnits; i += 32) {
+        for (uint32_t i = lane_; i < min(place.rows, kWarpRows) * kRowUnits; i += 32) {
             const int row = i / kRowUnits, column = place.column + i % kRowUnits * (16 / kBytes);
             const float4 staged = *reinterpret_cast<const float4*>(unit(row, i % kRowUnits));
             if constexpr (kBytes == 4)
@@ -154,7 +155,7 @@ private:
 
     const Output& output_;
     uint8_t* buffer_;
-    int warp_;
+    int warp_, lane_;
 };
 
 }  // namespace deep_gemm

@@ -17,7 +17,8 @@ struct Scales {
 
     // Whether a run of rows that starts at a multiple of four can travel by bulk copy.
     DG_DEVICE bool is_column_major_aligned() const {
-        return row_stride == 1 && block_stride > 0 && (reinterpret_cast<uint64_t>(data) / 4 | block_stride | batch_stride) % 4 == 0;
+        return row_stride == 1 && block_stride > 0 &&
+               (reinterpret_cast<uint64_t>(data) / 4 | block_stride | batch_stride) % 4 == 0;
     }
 };
 

@@ -29,7 +29,7 @@ class ThinGemm {
     };
 
     struct Work {
-        int row, column, k_begin, k_end;
+        int batch, row, column, k_begin, k_end;
     };
 
 public:
@@ -49,8 +49,8 @@ public:
             params.operands.b.prefetch_descriptor();
             params.operands.a.prefetch_descriptor();
         }
-        if (threadIdx.x < kMaxStages) shared.barriers[threadIdx.x].init(1, kMathWarps);
-        if (threadIdx.x == 32) shared.sum.init(params.parts);
+        init_ring(shared.barriers, params.operands.stages, 1, kMathWarps);
+        if (threadIdx.x == 96) shared.sum.init(params.parts);
         publish_barriers(params.parts > 1);
 
         if (warp == kMathWarps) {
@@ -59,7 +59,8 @@ public:
         }
         Sum sum(shared.sum, warp, params.parts);
         float* products = reinterpret_cast<float*>(shared.stages() + params.operands.stages);
-        load_scale_products(params.operands, work, products);
+        wait_for_previous_grid();
+        if constexpr (Config::kScaled) load_scale_products(params.operands, work, products);
         if (params.parts > 1) cute::cluster_wait();
         sum.push(multiply(params.operands, work, shared, products, warp));
         store(params, work, sum);
@@ -68,14 +69,14 @@ public:
 private:
     DG_DEVICE static Work find_work(const Params& params) {
         const uint32_t units = ceil_div(params.operands.k_blocks, kBlocks), rank = cute::block_rank_in_cluster();
-        return {int(blockIdx.y * kTokens), int(cute::cluster_id_in_grid().x * kColumns),
+        return {int(blockIdx.z), int(blockIdx.y * kTokens), int(cute::cluster_id_in_grid().x * kColumns),
                 int(rank * units / params.parts * kBlocks), int((rank + 1) * units / params.parts * kBlocks)};
     }
 
     DG_DEVICE static void load(const Operands& operands, const Work& work, Shared& shared) {
 #pragma unroll 1
         for (int block = work.k_begin; block < min(work.k_end, work.k_begin + operands.prefetch_blocks); ++block)
-            operands.b.prefetch(block * kBlockK, work.column, 0);
+            operands.b.prefetch(block * kBlockK, work.column, work.batch);
         wait_for_previous_grid();
         if (!operands.late) allow_next_grid();
         RingCursor ring;
@@ -87,10 +88,10 @@ private:
             full.arrive_expecting(sizeof(Stage));
 #pragma unroll
             for (int i = 0; i < kBlocks; ++i)
-                operands.b.load(stage.b[i], full, (block + i) * kBlockK, work.column, 0, operands.b_policy());
+                operands.b.load(stage.b[i], full, (block + i) * kBlockK, work.column, work.batch, operands.b_policy());
 #pragma unroll
             for (int i = 0; i < kBlocks; ++i)
-                operands.a.load(stage.a[i], full, (block + i) * kBlockK, work.row, 0, kEvictNormal);
+                operands.a.load(stage.a[i], full, (block + i) * kBlockK, work.row, work.batch, kEvictNormal);
         }
         if (operands.late) allow_next_grid();
     }
@@ -99,7 +100,6 @@ private:
     DG_DEVICE static void load_scale_products(const Operands& operands, const Work& work, float* products) {
         constexpr int kBatch = 8, kMathThreads = 32 * kMathWarps;
         const uint32_t count = (work.k_end - work.k_begin) * kTokens;
-        wait_for_previous_grid();
 #pragma unroll 1
         for (uint32_t first = threadIdx.x; first < count; first += kBatch * kMathThreads) {
             float of_a[kBatch] = {}, of_b[kBatch] = {};
@@ -108,8 +108,8 @@ private:
                 const uint32_t i = first + j * kMathThreads;
                 const int row = work.row + i % kTokens, block = work.k_begin + i / kTokens;
                 if (i < count && row < operands.m && block < operands.k_blocks) {
-                    of_a[j] = *operands.scale_a.at(0, row, block);
-                    of_b[j] = *operands.scale_b.at(0, work.column / 128, block);
+                    of_a[j] = *operands.scale_a.at(work.batch, row, block);
+                    of_b[j] = *operands.scale_b.at(work.batch, work.column / 128, block);
                 }
             }
 #pragma unroll
@@ -131,32 +131,44 @@ private:
 #pragma unroll 1
         for (int block = work.k_begin; block < work.k_end; block += kBlocks, ring.advance(operands.stages)) {
             const uint32_t stage_rows = ring.stage * (sizeof(Stage) / kBlockK);
-            Values partials[kBlocks];
             ring.wait_until_full(shared.barriers);
-#pragma unroll
-            for (int i = 0; i < kBlocks; ++i) partials[i].pin();
-            cute::warpgroup_arrive();
-#pragma unroll
-            for (int i = 0; i < kBlocks; ++i)
-                partials[i].multiply(b.plus_rows(stage_rows + i * kColumns), a.plus_rows(stage_rows + i * kTokens));
-            cute::warpgroup_commit_batch();
-
-            float2 pairs[kBlocks * kTokens / 8];
-#pragma unroll
-            for (float2& pair : pairs) pair = *scales, scales += 4;
-            cute::warpgroup_wait<0>();
-            if (lane_index() == 0) shared.barriers[ring.stage].empty.arrive();
-#pragma unroll
-            for (int i = 0; i < kBlocks; ++i) {
-                partials[i].pin();
-#pragma unroll
-                for (int j = 0; j < Values::kValues; ++j) {
-                    const float2 pair = pairs[i * kTokens / 8 + j / 4];
-                    total[j] = fmaf(j % 2 ? pair.y : pair.x, partials[i][j], total[j]);
-                }
-            }
+            multiply_stage(b.plus_rows(stage_rows), a.plus_rows(stage_rows), scales, shared.barriers[ring.stage].empty,
+                           total);
+            scales += kBlocks * kTokens / 2;
         }
         return total;
+    }
+
+    DG_DEVICE static void multiply_stage(TileAddress b, TileAddress a, const float2* scales, Barrier& empty,
+                                         Values& total) {
+        Values partials[kBlocks];
+#pragma unroll
+        for (int i = 0; i < kBlocks; ++i) (Config::kScaled ? partials[i] : total).pin();
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < kBlocks; ++i) {
+            if constexpr (Config::kScaled)
+                partials[i].multiply(b.plus_rows(i * kColumns), a.plus_rows(i * kTokens));
+            else
+                total.multiply_bf16(b.plus_rows(i * kColumns), a.plus_rows(i * kTokens), true);
+        }
+        cute::warpgroup_commit_batch();
+
+        float2 pairs[kBlocks * kTokens / 8];
+#pragma unroll
+        for (int i = 0; i < kBlocks * kTokens / 8 && Config::kScaled; ++i) pairs[i] = scales[4 * i];
+        cute::warpgroup_wait<0>();
+        if (lane_index() == 0) empty.arrive();
+        if constexpr (!Config::kScaled) total.pin();
+#pragma unroll
+        for (int i = 0; i < kBlocks && Config::kScaled; ++i) {
+            partials[i].pin();
+#pragma unroll
+            for (int j = 0; j < Values::kValues; ++j) {
+                const float2 pair = pairs[i * kTokens / 8 + j / 4];
+                total[j] = fmaf(j % 2 ? pair.y : pair.x, partials[i][j], total[j]);
+            }
+        }
     }
 
     DG_DEVICE static void store(const Params& params, const Work& work, Sum& sum) {
@@ -167,7 +179,8 @@ private:
             transpose_pair(x.x, x.z, 8), transpose_pair(x.y, x.w, 8);
             const int row = work.row + index * 8 + lane % 4 * 2 + lane / 4 % 2;
             const int column = work.column + warp * kWarpRows + (lane & 8) + lane / 16 * 4;
-            if (row < params.operands.m) params.output.write(0, row, column, params.output.scale_and_bias(column, x));
+            if (row < params.operands.m)
+                params.output.write(work.batch, row, column, params.output.scale_and_bias(column, x));
         });
     }
 };

@@ -5,7 +5,9 @@
 
 #include <deep_gemm/epilogues/split.cuh>
 #include <deep_gemm/epilogues/staged.cuh>
-#include <deep_gemm/gemm/wide_loaders.cuh>
+#include <deep_gemm/epilogues/swiglu.cuh>
+#include <deep_gemm/gemm/operand_loader.cuh>
+#include <deep_gemm/gemm/scale_loader.cuh>
 #include <deep_gemm/gemm/wide_math.cuh>
 #include <deep_gemm/schedulers/dense.cuh>
 #include <deep_gemm/schedulers/k_grouped.cuh>
@@ -24,8 +26,8 @@ struct WideGemm {
         Output output;
         typename Scheduler::Params scheduler;
         Teamwork team;
-        int box_rows;    // Of `a`'s tensor map. A tile loads as many boxes as its live rows need.
-        int band_tiles;  // See `in_bands`.
+        int box_rows, box_columns;  // Rows in one load of `a` and of `b`. Boxes with no live row are left out.
+        int band_tiles;             // See `in_bands`.
     };
 
     // The math warpgroups come first, then one whose four warps each have a job of their own.
@@ -44,7 +46,7 @@ struct WideGemm {
             params.operands.a.prefetch_descriptor();
             if (params.output.route != Output::kByThreads) params.output.map.prefetch_descriptor();
         }
-        if (warp == 0) init_barriers(params, shared);
+        init_barriers(params, shared);
         const bool in_cluster = params.team.size() > 1;
         publish_barriers(in_cluster);
         if (in_cluster && (helper < 0 || params.team.sharers() > 1)) cute::cluster_wait();
@@ -55,9 +57,9 @@ struct WideGemm {
         } else {
             cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
             if (helper == kOperandLoader) {
-                if (cute::elect_one_sync()) load_operands(params, shared);
+                if (cute::elect_one_sync()) OperandLoader<Config, Params>(params, shared).run();
             } else if (helper == kScaleLoader) {
-                load_scales(params.operands, shared);
+                if constexpr (Shape::kScaled) load_scales(params.operands, shared);
             } else if (helper == kTileScheduler) {
                 schedule(params, shared.queue);
             } else {
@@ -69,11 +71,10 @@ struct WideGemm {
 
 private:
     DG_DEVICE static void init_barriers(const Params& params, Shared& shared) {
-        constexpr int kLoaders = 2;
-        const int lane = lane_index();
-        if (lane < Config::kMaxStages) shared.barriers[lane].init(kLoaders, Shape::kMathWarps * params.team.sharers());
-        if (lane < TileQueue::kDepth) shared.queue.barriers[lane].init(1, Shape::kMathWarps + kLoaders);
-        if (lane == 0) shared.epilogue.init(params.team.along_k);
+        constexpr int kLoaders = Shape::kScaled ? 2 : 1;
+        init_ring(shared.barriers, params.operands.stages, kLoaders, Shape::kMathWarps * params.team.sharers());
+        init_ring(shared.queue.barriers, TileQueue::kDepth, 1, Shape::kMathWarps + kLoaders);
+        if (threadIdx.x == kThreads - 1) shared.epilogue.init(params.team.along_k);
     }
 
     DG_DEVICE static void schedule(const Params& params, TileQueue& queue) {

@@ -14,10 +14,11 @@ struct WideShape {
     static constexpr int kSteps = kRowSteps * kColumnSteps, kStepColumns = Config::kStepColumns;
     static constexpr int kRows = kWarpgroups * kRowSteps * kSlabRows, kColumns = kColumnSteps * kStepColumns;
 
+    static constexpr bool kScaled = Config::kScaleColumns > 0;  // FP8, not BF16.
+
     // Neighbouring columns that share a scale of `b` wherever the tile lies, and how many such runs a tile has.
-    static constexpr int kRunColumns = Config::kColumnScales ? 1 : kStepColumns & -kStepColumns;
+    static constexpr int kRunColumns = greatest_common_divisor(kStepColumns, Config::kScaleColumns);
     static constexpr int kRuns = kColumns / kRunColumns;
-    static_assert(kRunColumns <= 128);
 
     using Values = Accumulator<kStepColumns>;
 
@@ -33,9 +34,17 @@ struct WideShape {
     };
 
     struct alignas(1024) StageTiles {
-        uint8_t a[kRows][kBlockK], b[kColumns][kBlockK];
+        uint8_t a[kRows][Config::kRowBytes], b[kColumns][Config::kRowBytes];
     };
 };
+
+// The row of `b` at an offset in a tile. Under a gated epilogue each half of the tile comes from one half of `b`.
+template <class Config>
+DG_DEVICE int b_row(int tile_column, int offset, int n) {
+    constexpr int kHalf = WideShape<Config>::kColumns / 2;
+    if constexpr (Config::Epilogue::kGated) return (tile_column + (offset >= kHalf ? n : 0)) / 2 + offset % kHalf;
+    return tile_column + offset;
+}
 
 // The launch decides how many `StageTiles` follow this in shared memory.
 template <class Config>
@@ -43,7 +52,7 @@ struct alignas(1024) WideShared {
     using Shape = WideShape<Config>;
 
     typename Config::Epilogue::Shared epilogue;
-    typename Shape::StageScales scales[Config::kMaxStages];
+    typename Shape::StageScales scales[Shape::kScaled ? Config::kMaxStages : 1];
     StageBarriers barriers[Config::kMaxStages];
     TileQueue queue;
 

@@ -16,7 +16,9 @@ struct PeerBarrier {
 
     DG_DEVICE PeerBarrier plus_bytes(uint32_t bytes) const { return {address + bytes}; }
 
-    DG_DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory"); }
+    DG_DEVICE void arrive() const {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+    }
 };
 
 // A phase completes when the set number of arrivals, and all the bytes they announced, have come.
@@ -60,6 +62,14 @@ struct StageBarriers {
         empty.init(readers);
     }
 };
+
+// Every warp of the CTA calls this. The hardware initialises one barrier at a time, so they share the work.
+DG_DEVICE void init_ring(StageBarriers* ring, int stages, int writers, int readers) {
+    const int first = warp_index(), warps = blockDim.x / 32;
+    if (!cute::elect_one_sync()) return;
+#pragma unroll 1
+    for (int stage = first; stage < stages; stage += warps) ring[stage].init(writers, readers);
+}
 
 struct RingCursor {
     uint32_t stage = 0, phase = 0;

@@ -13,16 +13,20 @@ constexpr int kSlabRows = 64;  // Rows of one MMA. Each of the warpgroup's four 
 constexpr int kWarpRows = 16;
 
 template <int kColumns>
-struct Fp8Atom;
+struct Atoms;
 
-#define DG_FP8_ATOM(N) \
-    template <>        \
-    struct Fp8Atom<N> : cute::SM90::GMMA::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};
+#define DG_ATOMS(N)                                                                          \
+    template <>                                                                              \
+    struct Atoms<N> {                                                                        \
+        using Major = cute::SM90::GMMA::Major;                                               \
+        using Fp8 = cute::SM90::GMMA::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<>;                   \
+        template <bool kA, bool kB>                                                          \
+        using Bf16 = cute::SM90::GMMA::MMA_64x##N##x16_F32BF16BF16_SS<Major(kA), Major(kB)>; \
+    };
 // clang-format off
-DG_FP8_ATOM(8) DG_FP8_ATOM(16) DG_FP8_ATOM(24) DG_FP8_ATOM(32) DG_FP8_ATOM(48) DG_FP8_ATOM(64) DG_FP8_ATOM(80)
-DG_FP8_ATOM(96) DG_FP8_ATOM(112) DG_FP8_ATOM(128) DG_FP8_ATOM(144) DG_FP8_ATOM(160) DG_FP8_ATOM(176) DG_FP8_ATOM(192)
-DG_FP8_ATOM(256)
-#undef DG_FP8_ATOM
+DG_ATOMS(8) DG_ATOMS(16) DG_ATOMS(24) DG_ATOMS(32) DG_ATOMS(48) DG_ATOMS(64) DG_ATOMS(80) DG_ATOMS(96) DG_ATOMS(112)
+DG_ATOMS(128) DG_ATOMS(144) DG_ATOMS(160) DG_ATOMS(176) DG_ATOMS(192) DG_ATOMS(224) DG_ATOMS(256)
+#undef DG_ATOMS
 
 // Where a tile starts, in the form that the MMA takes: 16-byte units within this CTA's shared memory.
 struct TileAddress {
@@ -42,6 +46,12 @@ struct TileAddress {
         constexpr uint64_t kSwizzle = uint64_t(kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3) << 62;
         constexpr uint64_t kEightRowStride = uint64_t(8 * kRowBytes / 16) << 32;
         return kSwizzle | kEightRowStride | (units + byte_in_row / 16);
+    }
+
+    // A transposed BF16 tile is a run of 64x64 boxes, in which each value of K has a row.
+    DG_DEVICE uint64_t transposed_descriptor(int k) const {
+        constexpr uint32_t kBoxStride = (64 * kBlockK / 16) << 16;
+        return TileAddress{units + kBoxStride}.plus_rows(k).descriptor(0);
     }
 };
 
@@ -71,13 +81,26 @@ struct Accumulator {
     DG_DEVICE void multiply(TileAddress a, TileAddress b) {
 #pragma unroll
         for (int k = 0; k < kRowBytes; k += 32)
-            issue(a.descriptor<kRowBytes>(k), b.descriptor<kRowBytes>(k), k > 0, cute::make_int_sequence<kValues>{});
+            issue<typename Atoms<kColumns>::Fp8>(a.descriptor<kRowBytes>(k), b.descriptor<kRowBytes>(k), k > 0,
+                                                 Indices{});
+    }
+
+    // The same for 64 BF16 values of K, and `this += a @ b.T` if `add`.
+    template <bool kTransposedA = false, bool kTransposedB = false>
+    DG_DEVICE void multiply_bf16(TileAddress a, TileAddress b, bool add) {
+        using Atom = typename Atoms<kColumns>::template Bf16<kTransposedA, kTransposedB>;
+#pragma unroll
+        for (int k = 0; k < 64; k += 16)
+            issue<Atom>(kTransposedA ? a.transposed_descriptor(k) : a.descriptor(2 * k),
+                        kTransposedB ? b.transposed_descriptor(k) : b.descriptor(2 * k), add || k > 0, Indices{});
     }
 
 private:
-    template <int... kIndex>
+    using Indices = cute::make_int_sequence<kValues>;
+
+    template <class Atom, int... kIndex>
     DG_DEVICE void issue(uint64_t a, uint64_t b, bool add, cute::int_sequence<kIndex...>) {
-        Fp8Atom<kColumns>::fma(a, b, values[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
+        Atom::fma(a, b, values[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
     }
 };
 

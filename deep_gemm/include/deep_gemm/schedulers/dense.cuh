@@ -1,4 +1,4 @@
-// The tiles of one matrix product, dealt to the clusters in turn.
+// The tiles of one matrix product, or of a batch of them, dealt to the clusters in turn.
 #pragma once
 
 #include <deep_gemm/schedulers/tile.cuh>
@@ -33,7 +33,7 @@ struct DenseScheduler : SchedulerDefaults {
     static constexpr bool kReadsLayout = false;
 
     struct Params {
-        int unused;
+        int batches;
     };
 
     template <class Shape, class KernelParams, class Visit>
@@ -42,8 +42,11 @@ struct DenseScheduler : SchedulerDefaults {
         const uint32_t parts = params.team.along_k, part = parts > 1 ? cute::block_rank_in_cluster() : 0;
         const int k_begin = part * params.operands.k_blocks / parts;
         const int k_end = (part + 1) * params.operands.k_blocks / parts;
-        for (int index = cute::cluster_id_in_grid().x; index < grid.size(); index += cute::cluster_grid_dims().x) {
-            Tile tile = grid.tile(params, index);
+        for (int index = cute::cluster_id_in_grid().x; index < grid.size() * params.scheduler.batches;
+             index += cute::cluster_grid_dims().x) {
+            const int batch = uint32_t(index) / grid.size();
+            Tile tile = grid.tile(params, index - batch * grid.size());
+            tile.a_batch = tile.b_batch = tile.d_batch = batch;
             tile.k_begin = k_begin;
             tile.k_blocks = k_end - k_begin;
             visit(tile);

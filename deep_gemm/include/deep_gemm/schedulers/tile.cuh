@@ -30,7 +30,7 @@ DG_DEVICE GridPosition in_bands(uint32_t index, uint32_t rows, uint32_t columns,
 
 // One warp writes, and every reading warp sees every tile. Each side counts the tiles itself.
 struct TileQueue {
-    static constexpr uint32_t kDepth = 4;
+    static constexpr uint32_t kDepth = 8;
 
     Tile tiles[kDepth];
     StageBarriers barriers[kDepth];
