@@ -1,0 +1,154 @@
+"""The GEMMs whose epilogue applies SwiGLU and casts to FP8."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from deep_gemm import InputError
+from deep_gemm.ops import swiglu
+from tests.support import gpu
+from tests.support.cases import Contiguous, Dense, Masked
+from tests.support.checks import Expected, assert_guards_intact, assert_matches, assert_same_bits
+from tests.support.settings import sm_budget
+from tests.support.tensors import FP8, SCALE_LAYOUTS, bits, blank
+
+# The plain GEMM's problem, from the rows of each group. Its `d` is not used.
+FORMS = {
+    "dense": lambda device, sizes, n, k, **options: Dense(device, sum(sizes), n, k, **options),
+    "masked": lambda device, sizes, n, k, **options: Masked(device, sizes, max(sizes) + 9, n, k, **options),
+    "ragged": lambda device, sizes, n, k, **options: Contiguous(
+        device, "ragged", sizes, n, k, m=sum(sizes) + 9, **options
+    ),
+}
+every_form = pytest.mark.parametrize("form", FORMS)
+
+
+def outputs(case, data_layout="row_major", scale_layout="column_aligned"):
+    *rows, n = case.d.shape
+    return (
+        blank((*rows, n // 2), FP8, case.d.device, data_layout),
+        blank((*rows, n // 256), torch.float32, case.d.device, scale_layout),
+    )
+
+
+def launch(case, d):
+    if isinstance(case, Dense):
+        swiglu.fp8_gemm_nt_swiglu(case.lhs, case.rhs, d)
+    elif isinstance(case, Masked):
+        swiglu.m_grouped_fp8_gemm_nt_masked_swiglu(case.lhs, case.rhs, d, case.routing, case.expected_m)
+    else:
+        swiglu.m_grouped_fp8_gemm_nt_ragged_swiglu(case.lhs, case.rhs, d, case.routing)
+    return d
+
+
+def check(case, d):
+    """Scales match each block's largest activation, data is one rounding from the rest, and dead rows are untouched."""
+    (data, scales), product = d, case.expected()
+    (gate, up), (gate_slack, up_slack) = (part.unflatten(-1, (2, -1, 128)).unbind(-3) for part in product)
+    value = F.silu(gate) * up
+    slack = 1e-4 * value.abs() + 1e-6 * up.abs()  # For the fast exponential and reciprocal.
+    if case.source.kind != "integer":  # The slope of SiLU is below 1.1.
+        slack += 1.1 * gate_slack * (up.abs() + up_slack) + F.silu(gate).abs() * up_slack
+    assert_matches(scales, Expected(value.abs().amax(-1).clamp(min=1e-4) / 448, slack.amax(-1) / 448 + 1e-12))
+    assert_matches(data, Expected(*((part / scales[..., None]).flatten(-2) for part in (value, slack))))
+    assert_guards_intact(data)
+    assert_guards_intact(scales)
+
+
+@every_form
+@pytest.mark.parametrize(
+    ("sizes", "inner", "k", "values"),
+    [
+        ([1], 128, 128, "gaussian"),
+        ([3, 0, 17, 1], 384, 1024, "gaussian"),
+        ([64, 65, 0, 63], 256, 400, "gaussian"),
+        ([300, 129, 450], 256, 256, "gaussian"),
+        ([5, 0, 9], 256, 384, "integer"),
+        ([200, 77, 260], 384, 128, "integer"),
+    ],
+)
+def test_every_element(device, form, sizes, inner, k, values):
+    case = FORMS[form](device, sizes, 2 * inner, k, values=values)
+    if values == "integer":  # Products stay exact, and come into the range where SiLU bends.
+        case.scale_b /= 64
+    check(case, launch(case, outputs(case)))
+
+
+@every_form
+def test_layouts_do_not_change_the_bits(device, form):
+    case = FORMS[form](device, [70, 0, 21], 512, 256)
+    expected = launch(case, outputs(case))
+    for layout in SCALE_LAYOUTS:
+        case.lay_out(scale_a=layout, scale_b=layout)
+        for got, wanted in zip(launch(case, outputs(case, "row_slice", layout)), expected, strict=True):
+            assert_same_bits(got, wanted, layout)
+            assert_guards_intact(got)
+
+
+@every_form
+def test_zeros_get_the_least_scale(device, form):
+    case = FORMS[form](device, [20], 256, 128)
+    bits(case.b)[..., 128:, :] = 0
+    check(case, launch(case, outputs(case)))
+
+
+@every_form
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("block", [1, 3], ids=["gate", "up"])
+def test_a_block_that_is_not_finite_becomes_nan_alone(device, form, poison, block):
+    case = FORMS[form](device, [20], 512, 256)
+    clean = launch(case, outputs(case))
+    case.scale_b[..., block, 0] = poison
+    for got, wanted in zip(launch(case, outputs(case)), clean, strict=True):
+        first, second = got[..., :20, :].chunk(2, dim=-1)
+        assert_same_bits(first, wanted[..., :20, :].chunk(2, dim=-1)[0])
+        assert second.float().isnan().all()
+        assert (bits(second) != -1).all()
+
+
+@every_form
+@pytest.mark.parametrize(
+    ("spoil", "error", "name"),
+    [
+        (lambda data, scales: data, TypeError, "`d`"),
+        (lambda data, scales: (data.bfloat16(), scales), InputError, "`d`"),
+        (lambda data, scales: (data[..., :128], scales), InputError, "`d`"),
+        (lambda data, scales: (data.mT.contiguous().mT, scales), InputError, "`d`"),
+        (lambda data, scales: (data, scales[..., :1]), InputError, "scales of `d`"),
+        (lambda data, scales: (data, scales.double()), InputError, "scales of `d`"),
+    ],
+)
+def test_a_bad_output_is_named(form, spoil, error, name):
+    case = FORMS[form]("cpu", [20], 512, 128)
+    d = outputs(case)
+    with pytest.raises(error, match=name):
+        launch(case, spoil(*d))
+    assert all((bits(tensor) == -1).all() for tensor in d)
+
+
+@every_form
+def test_inner_must_be_whole_blocks(form):
+    case = FORMS[form]("cpu", [20], 384, 128)
+    with pytest.raises(InputError, match="`b`"):
+        launch(case, outputs(case))
+
+
+@pytest.mark.gpu
+@every_form
+def test_few_sms_walk_over_many_tiles(form):
+    case = FORMS[form]("cuda", [300, 2, 0, 190], 1024, 640)
+    with sm_budget(3):
+        check(case, launch(case, outputs(case)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["masked", "ragged"])
+def test_a_graph_follows_new_group_sizes(form):
+    case = FORMS[form]("cuda", [100, 30, 0], 512, 256)
+    d = launch(case, outputs(case))
+    graph = gpu.captured(lambda: launch(case, d))
+    case.route([0, 65, 41])
+    for tensor in d:
+        bits(tensor).fill_(-1)
+    graph.replay()
+    check(case, d)
