@@ -17,9 +17,17 @@ from deep_gemm.ops.bf16 import (
 from deep_gemm.ops.cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
 from deep_gemm.ops.dense import fp8_gemm_nn, fp8_gemm_nt, fp8_gemm_tn, fp8_gemm_tt
 from deep_gemm.ops.einsum import einsum, fp8_einsum, fp8_gemm_nt_skip_head_mid
+from deep_gemm.ops.logits import (
+    fp8_fp4_mqa_logits,
+    fp8_fp4_paged_mqa_logits,
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_paged_mqa_logits_metadata,
+)
 from deep_gemm.ops.m_grouped import m_grouped_fp8_gemm_nt_masked, m_grouped_fp8_gemm_nt_ragged
 from deep_gemm.ops.old_names import (
     bf16_m_grouped_gemm_nt_masked,
+    fp4_gemm_nt,
     fp8_fp4_gemm_nn,
     fp8_fp4_gemm_nt,
     fp8_fp4_gemm_tn,
@@ -32,6 +40,8 @@ from deep_gemm.ops.old_names import (
     k_grouped_wgrad_gemm_fp8_fp8_fp32_nt,
     m_grouped_bf16_gemm_nn_contiguous,
     m_grouped_bf16_gemm_nt_contiguous,
+    m_grouped_fp4_gemm_nt_contiguous,
+    m_grouped_fp4_gemm_nt_masked,
     m_grouped_fp8_fp4_gemm_nn_contiguous,
     m_grouped_fp8_fp4_gemm_nt_contiguous,
     m_grouped_fp8_fp4_gemm_nt_masked,
@@ -41,6 +51,7 @@ from deep_gemm.ops.old_names import (
     m_grouped_gemm_fp8_fp8_bf16_nt_masked,
     wgrad_gemm_fp8_fp8_fp32_nt,
 )
+from deep_gemm.ops.prenorm import tf32_hc_prenorm_gemm
 from deep_gemm.runtime.device import ReferenceWarning
 from deep_gemm.runtime.settings import (
     get_compile_mode,

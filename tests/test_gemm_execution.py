@@ -67,16 +67,17 @@ def test_call_from_a_new_thread(device, family):
 @pytest.mark.gpu
 @every_family
 def test_runs_on_the_current_stream(family):
-    """On any other stream, the GEMM would not wait for its scales."""
+    """On any other stream, the GEMM would not wait for its input."""
     case = FAMILIES[family]("cuda")
     case.run()
-    scales = case.scale_b.clone()
-    case.scale_b.zero_()
+    factor = getattr(case, case.factor_name)
+    values = factor.clone()
+    factor.zero_()
     case.reset()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         stall()
-        case.scale_b.copy_(scales)
+        factor.copy_(values)
         case.launch()
     torch.cuda.synchronize()
     case.check()
@@ -134,7 +135,7 @@ def test_graph_replays_with_new_data_and_routing(family):
     for _ in range(3):
         if case.routing is not None:
             case.route([*case.sizes[1:], case.sizes[0]])
-        case.scale_b.mul_(1.5)
+        getattr(case, case.factor_name).mul_(1.5)
         case.reset()
         graph.replay()
         case.check()

@@ -88,7 +88,7 @@ def test_scratch_still_read_by_the_previous_call(family):
     first, second = FAMILIES[family]("cuda"), FAMILIES[family]("cuda")
     if second.routing is not None:
         second.route(second.sizes[::-1])
-    bits(second.b).bitwise_xor_(-128)  # Flips the signs.
+    bits(second.b).bitwise_xor_(torch.iinfo(bits(second.b).dtype).min)  # Flips the signs.
 
     with pdl(True), sm_budget(2):
         for case in (first, second):
@@ -103,9 +103,10 @@ def test_scratch_still_read_by_the_previous_call(family):
 
 
 def test_dependent_gemms_in_a_graph(family):
-    case = FAMILIES[family]("cuda").lay_out(scale_b="row_major")
+    case = FAMILIES[family]("cuda")
+    case.lay_out(**{case.factor_name: "row_major"})
     expected = case.run()
-    memory = storage_bytes(case.scale_b)
+    memory = storage_bytes(getattr(case, case.factor_name))
     write = late_copy(memory.clone(), memory, torch.float32)
     with pdl(True):
         graph = captured(lambda: (write(), case.launch()))

@@ -14,7 +14,7 @@ from deep_gemm.ops.checks import Checker
 from deep_gemm.ops.library import operator
 
 _OPERAND_DTYPES = (torch.bfloat16, torch.float8_e4m3fn, torch.float32)
-_EINSUMS = ("bmk,bnk->mn", "bhr,hdr->bhd", "bhd,hdr->bhr")
+_EINSUMS = ("bmk,bnk->mn", "bhr,hdr->bhd", "bhd,hdr->bhr", "bhd,bhr->hdr")
 _HAS_OUT_DTYPE = hasattr(torch.ops.aten.addmm, "dtype_out")  # From torch 2.8.
 # From torch 2.9, reading the old switch raises in a program that has set the new one.
 _TF32 = ("fp32_precision", "tf32") if hasattr(torch.backends.cuda.matmul, "fp32_precision") else ("allow_tf32", True)
@@ -69,8 +69,9 @@ def _product(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None, expr: str, op: s
     if d.numel() == 0:
         return
 
-    rows, columns = d_axes[0], d_axes[-1]
-    batch, inner = d_axes[1:-1], "".join(axis for axis in a_axes if axis not in d_axes)
+    batch = "".join(axis for axis in d_axes if axis in a_axes and axis in b_axes)
+    inner = "".join(axis for axis in a_axes if axis not in d_axes)
+    rows, columns = (axis for axis in d_axes if axis != batch)
     with torch.no_grad():
         if c is not None:
             d.copy_(c)

@@ -30,16 +30,17 @@ k_grouped_fp8_gemm_tn_contiguous = with_old_keywords(k_grouped.k_grouped_fp8_gem
 m_grouped_bf16_gemm_nt_contiguous = with_old_keywords(bf16.m_grouped_bf16_gemm_nt_contiguous)
 m_grouped_bf16_gemm_nn_contiguous = with_old_keywords(bf16.m_grouped_bf16_gemm_nn_contiguous)
 k_grouped_bf16_gemm_tn_contiguous = with_old_keywords(bf16.k_grouped_bf16_gemm_tn_contiguous)
+fp8_m_grouped_gemm_nt_masked = m_grouped.m_grouped_fp8_gemm_nt_masked
 bf16_m_grouped_gemm_nt_masked = bf16.m_grouped_bf16_gemm_nt_masked
 
 # The same functions: an operand's dtype selects its format, and FP4 data raises NotImplementedError.
-fp8_fp4_gemm_nt = dense.fp8_gemm_nt
+fp8_fp4_gemm_nt = fp4_gemm_nt = dense.fp8_gemm_nt
 fp8_fp4_gemm_nn = dense.fp8_gemm_nn
 fp8_fp4_gemm_tn = dense.fp8_gemm_tn
 fp8_fp4_gemm_tt = dense.fp8_gemm_tt
-m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
 m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
-m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped.m_grouped_fp8_gemm_nt_masked
+m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp4_gemm_nt_masked = m_grouped.m_grouped_fp8_gemm_nt_masked
 
 
 def gemm_fp8_fp8_bf16_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:

@@ -52,6 +52,11 @@ class Case:
         return self.d if self.in_place else self.addend
 
     @property
+    def factor_name(self):
+        """An input in which the product is linear, and which torch can do arithmetic on."""
+        return "b" if self.scale_b is None else "scale_b"
+
+    @property
     def input_names(self):
         """The attributes that the call reads."""
         names = ["a", "scale_a", "b", "scale_b", "routing", "bias", "d" if self.in_place else "addend"]
@@ -302,7 +307,7 @@ class PerHead(Case):
         self._make_output((tokens, heads, n), torch.bfloat16, device)
 
     def launch(self, **options):
-        rhs = self.rhs if self.expr == "bhr,hdr->bhd" else operand(self.b.mT, transposed(self.scale_b))
+        rhs = operand(self.b.mT, transposed(self.scale_b)) if self.expr == "bhd,hdr->bhr" else self.rhs
         einsum = deep_gemm.fp8_einsum if self.operands == "fp8" else deep_gemm.einsum
         return einsum(self.expr, self.lhs, rhs, self.d, **options)
 
@@ -366,4 +371,8 @@ FAMILIES = {
     "k_grouped_nt": lambda device: KGrouped(device, "nt", [256, 0, 128], 192, 256),
     "k_grouped_tn": lambda device: KGrouped(device, "tn", [256, 0, 128], 192, 256, c="separate"),
     "k_prefix_sums": lambda device: KGrouped(device, "prefix_sums", [200, 0, 77], 192, 256, c=None),
+    "fine_blocks": lambda device: Dense(device, 70, 256, 256, block_n=32, block_k=32),
+    "bf16_few_rows": lambda device: Dense(device, 7, 256, 256, operands="bf16"),
+    "bf16_k_grouped": lambda device: KGrouped(device, "tn", [128, 0, 64], 192, 128, operands="bf16"),
+    "per_head": lambda device: PerHead(device, "bhr,hdr->bhd", 70, 2, 128, 256, operands="fp8"),
 }
