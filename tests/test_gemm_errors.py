@@ -83,7 +83,8 @@ def test_recipes(device, options):
 
 @pytest.mark.parametrize("recipe", [(1, 128), 128, (1.0, 128.0, 128.0)], ids=str)
 def test_recipe_is_three_integers(device, recipe):
-    assert_mentions(refusal(Dense(device, 40, 264, 512), TypeError, recipe=recipe), "`recipe`", str(recipe))
+    error = InputError if recipe == (1, 128) else TypeError  # Its type is right.
+    assert_mentions(refusal(Dense(device, 40, 264, 512), error, recipe=recipe), "`recipe`", str(recipe))
 
 
 def test_scales_must_fit_the_recipe(device):

@@ -11,8 +11,11 @@ import deep_gemm
 from deep_gemm import utils
 from deep_gemm.nn import Fp8Linear, FrozenFp8Linear
 from deep_gemm.ops import library
+from deep_gemm.ops.moe import fp8_moe
+from deep_gemm.ops.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.testing import assert_bitwise_equal
-from tests.support.cases import Contiguous, Dense, KGrouped, Masked
+from tests import test_moe
+from tests.support.cases import BatchSum, Contiguous, Dense, KGrouped, Masked, PerHead, SkipHeadMid
 
 ROW_COUNTS = (300, 384, 517)  # Unlike any other size here, or torch would take them for the same symbol.
 
@@ -105,7 +108,55 @@ def cublaslt(device, m):
     return gemm("cublaslt_gemm_nt", Dense(device, m, 256, 128, operands="bf16", c="in_place"), ...)
 
 
+def experts(device, m):
+    return fp8_moe, tuple(test_moe.layer(device, m).values())
+
+
+def gated(device, m):
+    def call(a, b, d, offsets):
+        m_grouped_fp8_gemm_nt_ragged_swiglu(a, b, d, offsets)
+        return d
+
+    case = Contiguous(device, "ragged", [100, 0, m - 100], 512, 640)
+    d = utils.per_token_cast_to_fp8(torch.zeros(m, 256, device=device), False)
+    return call, (case.lhs, case.rhs, d, case.routing)
+
+
+def bf16_dense(device, m):
+    return gemm("bf16_gemm_nt", Dense(device, m, 256, 128, operands="bf16"))
+
+
+def bf16_masked(device, m):
+    case = Masked(device, [m, m, m], m, 64, 128, operands="bf16")
+    return gemm("m_grouped_bf16_gemm_nt_masked", case, case.routing, 64)
+
+
+def bf16_k_grouped(device, m):
+    case = KGrouped(device, "tn", [128, 0, 128], m, 64, operands="bf16")
+    return gemm("k_grouped_bf16_gemm_tn_contiguous", case, case.ks_cpu, case.routing, ...)
+
+
+def einsums(device, m):
+    def call(per_head, batch_sum):
+        deep_gemm.fp8_einsum("bhr,hdr->bhd", *per_head)
+        deep_gemm.einsum("bmk,bnk->mn", *batch_sum)
+        return per_head[-1], batch_sum[-1]
+
+    cases = (
+        PerHead(device, "bhr,hdr->bhd", m, 2, 128, 256, operands="fp8"),
+        BatchSum(device, 2, m, 64, 64, dtype=torch.bfloat16),
+    )
+    return call, tuple((case.lhs, case.rhs, case.d) for case in cases)
+
+
+def skip_head_mid(device, m):
+    case = SkipHeadMid(device, m, 2, (128, 0, 128), 256)  # With no gaps to hold NaN, which opcheck cannot compare.
+    return gemm("fp8_gemm_nt_skip_head_mid", case, case.splits)
+
+
 PROGRAMS = {
+    **{build.__name__: build for build in (bf16_dense, bf16_masked, bf16_k_grouped, einsums, skip_head_mid)},
+    **{build.__name__: build for build in (experts, gated)},
     **{build.__name__: build for build in (packed_scales, cublaslt)},
     **{build.__name__: build for build in (dense, dense_with_epilogue, accumulating, casts)},
     **{build.__name__: build for build in (row_ids, prefix_sums, ragged, masked)},
@@ -170,6 +221,8 @@ def test_operators_keep_their_promises(device, program):
 def test_every_operator_is_covered():
     prefix = f"{library.NAMESPACE}::"
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)}
+    # These are compiled in their own test files.
+    registered -= {prefix + name for name in ("mqa_logits", "paged_mqa_logits", "tf32_hc_prenorm_gemm")}
     assert registered == {operator.name() for program in PROGRAMS for operator, _ in operator_calls(program, "cpu")}
 
 

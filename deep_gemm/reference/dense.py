@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BLOCK = 128
+_SERIAL_ELEMENTS = 32000  # torch wakes its threads for more, which can take far longer than one step of a sum.
 
 
 @torch.no_grad()
@@ -58,6 +59,9 @@ def _scaled_product(a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, bloc
 def _plain_product(a: Tensor, b: Tensor) -> Tensor:
     # BF16 has too wide a range for sums to be exact in FP64, so this fixes their order instead of leaving it to BLAS.
     total = a.new_zeros((len(a), len(b)), dtype=torch.float64)
-    for column_a, column_b in zip(a.T.contiguous().double(), b.T.contiguous().double(), strict=True):
-        total.addr_(column_a, column_b)
+    columns_b = b.T.contiguous().double().unbind()
+    step = max(_SERIAL_ELEMENTS // max(len(b), 1) if a.is_cpu else len(a), 1)
+    for rows, sums in zip(a.split(step), total.split(step), strict=True):
+        for column_a, column_b in zip(rows.T.contiguous().double(), columns_b, strict=True):
+            sums.addr_(column_a, column_b)
     return total.float()
