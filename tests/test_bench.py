@@ -12,6 +12,7 @@ import deep_gemm
 from deep_gemm.benchmark import measure
 from deep_gemm.benchmark.cases import CASTS, SUITES, Case
 from deep_gemm.benchmark.results import OURS, Report, Result, summarize
+from deep_gemm.benchmark.table import format_suite
 from deep_gemm.benchmark.timing import between_pauses
 from deep_gemm.cli import bench, demo
 from deep_gemm.errors import InputError
@@ -21,7 +22,11 @@ from deep_gemm.testing.bench import Span
 SMALL = [
     *(Case(kind, 132, 256, 512) for kind in ("dense", "wgrad", "linear")),
     *(Case(kind, 128, 256, 256, groups=3) for kind in ("contiguous", "ragged", "masked", "k_grouped")),
+    *(Case(kind, 20, 256, 128) for kind in ("fine_blocks", "bf16", "skip_head_mid")),
+    *(Case(f"bf16_{kind}", 64, 128, 128, groups=3) for kind in ("contiguous", "masked", "k_grouped")),
+    *(Case(kind, 20, 128, 256, groups=3) for kind in ("heads", "transposed_heads", "fp8_heads")),
     *(Case(kind, 256, 0, 384) for kind in CASTS),
+    Case("moe", 20, 128, 256, groups=16),
     Case("logits", 40, 200, 128),
     Case("paged_logits", 2, 200, 128, groups=3),
     *(Case("prenorm", 20, 24, 512, splits) for splits in (1, 3)),
@@ -90,6 +95,12 @@ def test_ratios_are_over_the_fastest_rival():
     assert summarize([*results, result(None, faults={OURS: "wrong"}, a=1.0)]) is None
 
 
+def test_each_of_several_rivals_gets_its_own_mean():
+    table = format_suite("bf16", [result(1.0, a=8.0, b=2.0), result(2.0, a=1.0, b=16.0)])
+    assert re.search(r"geometric mean +2.00 / 2.00 +4.00 / 4.00 +1.00 / 1.00", table)
+    assert re.search(r"worst in a stream +0.50 +2.00 +0.50", table)
+
+
 def test_a_cast_is_compared_with_a_copy_by_bandwidth():
     times = {OURS: 1.0, "copy": 1.0}
     cast = Result("quantize", "token", 0, 3 * 10**9, times, times, rival_share=4 / 3)
@@ -118,6 +129,8 @@ def test_our_own_fault_fails_the_command(tmp_path, capsys):
     ("arguments", "message"),
     [
         ("", "needs a Hopper GPU"),
+        ("--compile-only", "needs a Hopper GPU"),
+        ("--compile-only --json run.json", "gives no figures"),
         ("--shape 1 0 128", "must be positive"),
         ("--peer .", "holds no deep_gemm"),
         ("--json absent/run.json", "does not exist"),
@@ -135,7 +148,7 @@ def test_bench_refuses_before_it_starts(tmp_path, monkeypatch, arguments, messag
 @pytest.mark.heavy
 def test_bench_times_every_way_of_launching(tmp_path, monkeypatch):
     monkeypatch.setitem(SUITES, "linear", [Case("linear", 2048, 2048, 2048), Case("token+T", 2048, 0, 2048)])
-    assert run(bench, "--suites", "linear", "--shape", 128, 2048, 2048, "--json", tmp_path / "run.json") == 0
+    assert run(bench, "--quick", "--suites", "linear", "--shape", 128, 2048, 2048, "--json", tmp_path / "run.json") == 0
     results = Report.load(tmp_path / "run.json").results
     assert len(results) == 3
     assert all(result.stream[OURS] > 0 and result.alone[OURS] > 0 for result in results)

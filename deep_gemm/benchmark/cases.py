@@ -9,6 +9,20 @@ from dataclasses import dataclass
 _WEIGHTS = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
 _EXPERTS = [(4096, 7168), (7168, 2048)]
 _ROUTINGS = [(4, 8192), (8, 4096), (32, 256), (32, 48)]  # Groups, and their mean rows.
+_MASKED_ROUTINGS = [(6, 1024), (32, 192), (32, 20), (6, 20)]
+_K_ROUTINGS = [(4, 8192), (16, 2048)]  # Groups, and their mean K.
+_LAYERS = [(128, 2048, 768), (32, 7168, 2048)]  # Experts, hidden and inner: Qwen3-30B-A3B, and part of DeepSeek-V3.
+_HEADS = [(128, 512, 128), (8, 4096, 1024)]  # Heads, rank and width.
+_TOKENS = [4, 32, 128, 4096]
+
+# What tells apart the kinds that share a suite.
+_TAGS = {
+    "bf16_masked": "masked ",
+    "bf16_k_grouped": "K: ",
+    "fp8_heads": "FP8 ",
+    "transposed_heads": "T ",
+    "skip_head_mid": "skip ",
+}
 
 CASTS = ("token", "channel", "block", "token+T", "block+T")
 
@@ -25,22 +39,30 @@ class Case:
     def label(self) -> str:
         if self.kind in CASTS:
             return f"{self.kind} {self.m}x{self.k}"
+        return _TAGS.get(self.kind, "") + self._shape
+
+    @property
+    def _shape(self) -> str:
         shape = f"{self.m}x{self.n}x{self.k}"
         return shape if self.groups == 1 else f"{self.groups}g {shape}"
 
     def draw(self, mean: int) -> tuple[int, list[int]]:
         """A seed for the data, and group sizes within 30% of `mean`. Cases of one shape get the same."""
-        generator = random.Random(self.label)
+        generator = random.Random(self._shape)
         seed = generator.getrandbits(32)
         return seed, [max(1, int(mean * generator.uniform(0.7, 1.3))) for _ in range(self.groups)]
 
 
-def _dense(rows: Iterable[int]) -> list[Case]:
-    return [Case("dense", m, n, k) for m in rows for n, k in _WEIGHTS]
+def _dense(rows: Iterable[int], kind: str = "dense") -> list[Case]:
+    return [Case(kind, m, n, k) for m in rows for n, k in _WEIGHTS]
 
 
 def _experts(kind: str, routings: Iterable[tuple[int, int]]) -> list[Case]:
     return [Case(kind, m, n, k, groups) for groups, m in routings for n, k in _EXPERTS]
+
+
+def _k_grouped(kind: str) -> list[Case]:
+    return [Case(kind, m, n, k, groups) for groups, k in _K_ROUTINGS for m, n in _EXPERTS]
 
 
 SUITES = {
@@ -48,12 +70,26 @@ SUITES = {
     "mid": _dense([128, 512]),
     "large": _dense([4096]),
     "contiguous": _experts("contiguous", _ROUTINGS),
-    "masked": _experts("masked", [(6, 1024), (32, 192), (32, 20), (6, 20)]),
+    "masked": _experts("masked", _MASKED_ROUTINGS),
     "ragged": _experts("ragged", _ROUTINGS),
     "wgrad": [
         *(Case("wgrad", m, n, 4096) for m, n in [(2112, 7168), (24576, 1536), (7168, 2048)]),
-        *(Case("k_grouped", m, n, k, groups) for groups, k in [(4, 8192), (16, 2048)] for m, n in _EXPERTS),
+        *_k_grouped("k_grouped"),
     ],
+    "fine_blocks": [Case("fine_blocks", m, n, k) for m in (16, 128, 4096) for n, k in _EXPERTS],
+    "bf16": _dense([1, 16, 64, 128, 512, 4096], "bf16"),
+    "bf16_grouped": [
+        *_experts("bf16_contiguous", _ROUTINGS),
+        *_experts("bf16_masked", _MASKED_ROUTINGS),
+        *_k_grouped("bf16_k_grouped"),
+    ],
+    "einsum": [
+        *(Case("heads", m, width, rank, heads) for heads, rank, width in _HEADS for m in _TOKENS),
+        *(Case("transposed_heads", m, rank, width, heads) for heads, rank, width in _HEADS for m in _TOKENS),
+        *(Case("fp8_heads", m, width, rank, heads) for heads, rank, width in _HEADS for m in _TOKENS),
+        *(Case("skip_head_mid", m, n, 512) for m in (128, 4096) for n in (8192, 32768)),
+    ],
+    "moe": [Case("moe", m, inner, hidden, g) for g, hidden, inner in _LAYERS for m in (1, 32, 256, 4096)],
     "quantize": [Case(cast, 8192, 0, 7168) for cast in CASTS],
     "linear": [Case("linear", 8192, 4096, 7168)],
     "logits": [Case("logits", m, n, 128) for m in (2048, 4096) for n in (4096, 16384, 65536)],

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from types import ModuleType
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,15 +14,20 @@ from deep_gemm.benchmark.problem import (
     Contender,
     Libraries,
     Problem,
-    check_rows,
+    accumulating,
+    checked,
     cold_copies,
+    each,
     exact_product,
     random_operand,
+    row_ids,
 )
 from deep_gemm.benchmark.results import OURS
 from deep_gemm.kernels.arithmetic import align
 from deep_gemm.ops.quantize import Quantized
 from deep_gemm.utils import get_mn_major_tma_aligned_tensor as column_major
+
+_FINE = 32
 
 
 def dense(case: Case, libraries: Libraries) -> Problem:
@@ -34,9 +36,21 @@ def dense(case: Case, libraries: Libraries) -> Problem:
     expected = exact_product((a, scale_a), (b, scale_b))
     scale_a, weights, d = column_major(scale_a), cold_copies(b), torch.empty(m, n, dtype=torch.bfloat16)
 
-    calls = _each(libraries, lambda library, i: library.fp8_gemm_nt((a, scale_a), (weights[i], scale_b), d))
+    calls = each(libraries, lambda library, i: library.fp8_gemm_nt((a, scale_a), (weights[i], scale_b), d))
     calls["cuBLASLt"] = lambda i: torch._scaled_mm(a, weights[i].T, scale_a, scale_b.T, out_dtype=d.dtype, out=d)
-    return Problem(_checked(calls, d, expected), 2 * m * n * k, a.nbytes + b.nbytes + d.nbytes, len(weights))
+    return Problem(checked(calls, d, expected), 2 * m * n * k, a.nbytes + b.nbytes + d.nbytes, len(weights))
+
+
+def fine_blocks(case: Case, libraries: Libraries) -> Problem:
+    """The recipe (1, 32, 32), beside our own default one on the same shape."""
+    m, n, k = case.m, case.n, case.k
+    (a, scale_a), (b, scale_b) = random_operand(m, k, 1, _FINE), random_operand(n, k, _FINE, _FINE)
+    expected = exact_product((a, scale_a), (b, scale_b), _FINE)
+    lhs, weights, d = (a, column_major(scale_a)), cold_copies(b), torch.empty(m, n, dtype=torch.bfloat16)
+
+    recipe, coarse = (1, _FINE, _FINE), dense(case, {OURS: libraries[OURS]})
+    calls = each(libraries, lambda library, i: library.fp8_gemm_nt(lhs, (weights[i], scale_b), d, recipe=recipe))
+    return replace(coarse, contenders=checked(calls, d, expected) | {"128x128": coarse.contenders[OURS]})
 
 
 class _Experts:
@@ -59,13 +73,10 @@ class _Experts:
         return (data, column_major(scales)), torch.empty(*live.shape, self.case.n, dtype=torch.bfloat16)
 
     def padded(self, libraries: Libraries) -> dict[str, Contender]:
-        runs = ([group] * size + [-1] * (-size % BLOCK) for group, size in enumerate(self.sizes))
-        ids = torch.tensor([group for run in runs for group in run], dtype=torch.int32)
+        ids = row_ids(self.sizes)
         a, d = self.lay_out(ids >= 0)
-        calls = _each(
-            libraries, lambda library, i: library.m_grouped_fp8_gemm_nt_contiguous(a, self.weights[i], d, ids)
-        )
-        return _checked(calls, d, self.expected, ids >= 0)
+        calls = each(libraries, lambda library, i: library.m_grouped_fp8_gemm_nt_contiguous(a, self.weights[i], d, ids))
+        return checked(calls, d, self.expected, ids >= 0)
 
     def problem(self, contenders: dict[str, Contender]) -> Problem:
         """Only live rows count as work."""
@@ -84,7 +95,7 @@ def ragged(case: Case, libraries: Libraries) -> Problem:
     a, d = experts.lay_out(torch.ones(sum(experts.sizes), dtype=torch.bool))
     offsets = experts.counts.cumsum(0, dtype=torch.int32)
     calls: dict[str, Call] = {OURS: lambda i: ours.m_grouped_fp8_gemm_nt_ragged(a, experts.weights[i], d, offsets)}
-    return experts.problem(_checked(calls, d, experts.expected) | experts.padded({"padded": ours}))
+    return experts.problem(checked(calls, d, experts.expected) | experts.padded({"padded": ours}))
 
 
 def masked(case: Case, libraries: Libraries) -> Problem:
@@ -92,16 +103,16 @@ def masked(case: Case, libraries: Libraries) -> Problem:
     weights, counts = experts.weights, experts.counts
     live = torch.arange(align(2 * case.m, 256)) < counts[:, None]
     a, d = experts.lay_out(live)
-    calls = _each(libraries, lambda library, i: library.fp8_m_grouped_gemm_nt_masked(a, weights[i], d, counts, case.m))
-    return experts.problem(_checked(calls, d, experts.expected, live))
+    calls = each(libraries, lambda library, i: library.fp8_m_grouped_gemm_nt_masked(a, weights[i], d, counts, case.m))
+    return experts.problem(checked(calls, d, experts.expected, live))
 
 
 def wgrad(case: Case, libraries: Libraries) -> Problem:
     a, b = random_operand(case.m, case.k, 1), random_operand(case.n, case.k, 1)
     expected = exact_product(a, b)
     a, b, d = (a[0], column_major(a[1])), (b[0], column_major(b[1])), torch.empty_like(expected)
-    calls = _each(libraries, lambda library, _: library.fp8_gemm_nt(a, b, d, d, recipe=(1, 1, 128), compiled_dims="mn"))
-    return _accumulating(calls, d, expected, case.k)
+    calls = each(libraries, lambda library, _: library.fp8_gemm_nt(a, b, d, d, recipe=(1, 1, 128), compiled_dims="mn"))
+    return accumulating(calls, d, expected, case.k, a[0].nbytes + b[0].nbytes)
 
 
 def k_grouped(case: Case, libraries: Libraries) -> Problem:
@@ -113,29 +124,5 @@ def k_grouped(case: Case, libraries: Libraries) -> Problem:
         for slabs in (slabs_a, slabs_b)
     )
     d, layout = torch.empty_like(expected), torch.tensor(sizes, dtype=torch.int32)
-    calls = _each(libraries, lambda library, _: library.k_grouped_fp8_gemm_nt_contiguous(a, b, d, sizes, layout, d))
-    return _accumulating(calls, d, expected, sum(sizes))
-
-
-def _accumulating(calls: dict[str, Call], d: Tensor, product: Tensor, total_k: int) -> Problem:
-    m, n = d.shape[-2:]
-    start = float(product.std())  # Large enough that failing to add it shows.
-    contenders = _checked(calls, d, product + start, start=start)
-    return Problem(contenders, 2 * m * n * total_k, (m + n) * total_k + 2 * d.nbytes)
-
-
-def _each(libraries: Libraries, call: Callable[[ModuleType, int], object]) -> dict[str, Call]:
-    return {name: partial(call, library) for name, library in libraries.items()}
-
-
-def _checked(
-    calls: dict[str, Call], d: Tensor, expected: Tensor, live: Any = ..., start: float = torch.nan
-) -> dict[str, Contender]:
-    """Contenders that must turn `d[live]` from `start` into `expected`."""
-
-    def check(call: Call) -> None:
-        d.fill_(start)
-        call(0)
-        check_rows(d[live], expected)
-
-    return {name: Contender(call, partial(check, call)) for name, call in calls.items()}
+    calls = each(libraries, lambda library, _: library.k_grouped_fp8_gemm_nt_contiguous(a, b, d, sizes, layout, d))
+    return accumulating(calls, d, expected, sum(sizes), a[0].nbytes + b[0].nbytes)

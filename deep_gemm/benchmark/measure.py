@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from deep_gemm.benchmark import gemms, logits, prenorm, training
+from deep_gemm.benchmark import bf16, einsum, gemms, logits, moe, prenorm, training
 from deep_gemm.benchmark.cases import CASTS, Case
 from deep_gemm.benchmark.problem import Call, Libraries, Problem
 from deep_gemm.benchmark.results import OURS, Result
-from deep_gemm.benchmark.timing import time_alone, time_in_stream
+from deep_gemm.benchmark.timing import FULL, Effort, time_alone, time_in_stream
 
 _PEER_MODULE = "deep_gemm_peer"  # Its own name is ours.
 
@@ -25,6 +25,16 @@ _BUILDERS: dict[str, Callable[[Case, Libraries], Problem]] = {
     "ragged": gemms.ragged,
     "wgrad": gemms.wgrad,
     "k_grouped": gemms.k_grouped,
+    "fine_blocks": gemms.fine_blocks,
+    "bf16": bf16.dense,
+    "bf16_contiguous": bf16.contiguous,
+    "bf16_masked": bf16.masked,
+    "bf16_k_grouped": bf16.k_grouped,
+    "heads": einsum.heads,
+    "transposed_heads": einsum.transposed_heads,
+    "fp8_heads": einsum.fp8_heads,
+    "skip_head_mid": einsum.skip_head_mid,
+    "moe": moe.layer,
     "linear": training.linear,
     "logits": logits.dense,
     "paged_logits": logits.paged,
@@ -67,13 +77,17 @@ def check(problem: Problem) -> tuple[dict[str, Call], dict[str, str]]:
     return calls, faults
 
 
-def warm_up(case: Case, peer: Path | None) -> None:
-    """Runs each contender once, so that its kernels are in its cache. Meant for a pool of processes."""
-    check(build(case, load_libraries(peer), "cuda"))
-    torch.cuda.empty_cache()
+def warm_up(case: Case, peer: Path | None) -> dict[str, str]:
+    """Runs each contender once, so that its kernels are in its cache, and returns the faults. Meant for a pool."""
+    try:
+        return check(build(case, load_libraries(peer), "cuda"))[1]
+    except torch.OutOfMemoryError:
+        return {"set-up": "out of GPU memory; use fewer --jobs"}
+    finally:
+        torch.cuda.empty_cache()
 
 
-def measure(suite: str, case: Case, libraries: Libraries) -> Result:
+def measure(suite: str, case: Case, libraries: Libraries, effort: Effort = FULL) -> Result:
     """A wrong result is never timed."""
     problem = build(case, libraries, "cuda")
     calls, faults = check(problem)
@@ -82,9 +96,10 @@ def measure(suite: str, case: Case, libraries: Libraries) -> Result:
         case.label,
         problem.flops,
         problem.bytes,
-        stream=time_in_stream(calls, problem) if calls else {},
-        alone=time_alone(calls, problem) if calls else {},
+        stream=time_in_stream(calls, problem, effort) if calls else {},
+        alone=time_alone(calls, problem, effort) if calls else {},
         faults=faults,
         rival_share=problem.rival_share,
         saved_bytes=problem.saved_bytes,
+        errors=problem.errors,
     )

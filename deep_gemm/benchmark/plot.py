@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from deep_gemm.benchmark.results import OURS, Report, Result, natural_unit, summarize
 
 _BAR, _INK, _FAINT, _AHEAD, _BEHIND = "#7db3f5", "#111827", "#6b7280", "#047857", "#b91c1c"
-_RIVAL_COLORS = {"DeepGEMM": "#ea580c", "cuBLASLt": "#15803d"}
+_RIVAL_COLORS = {"DeepGEMM": "#ea580c", "cuBLASLt": "#15803d", "torch.matmul": "#7c3aed"}
 _BASELINE_COLOR = _INK  # For the rivals that a suite brings itself.
 
 # In inches.
@@ -113,4 +113,4 @@ def _draw_header(figure: Figure, report: Report) -> None:
     ]
     corner = 1 - 0.2 / width, 1 - 0.14 / height
     handles = [Patch(color=_BAR, label="this library"), *marks]
-    figure.legend(handles=handles, bbox_to_anchor=corner, ncols=4, frameon=False, fontsize=9.5, handletextpad=0.4)
+    figure.legend(handles=handles, bbox_to_anchor=corner, ncols=5, frameon=False, fontsize=9.5, handletextpad=0.4)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,25 +39,37 @@ class Problem:
     rival_share: float = 1.0  # How much of our work the other contenders do.
     in_graph: bool = True  # Whether back-to-back calls are replayed from a CUDA graph.
     saved_bytes: dict[str, int] = field(default_factory=dict)  # Kept for the backward pass.
+    errors: dict[str, float] = field(default_factory=dict)  # Relative to FP32. The contenders' checks fill it in.
+    pause_cycles: int = 400_000  # The least rest before a lone call, during which the host queues it.
 
 
-def random_operand(rows: int, k: int, block_rows: int) -> Quantized:
+def gaussian(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def random_operand(rows: int, k: int, block_rows: int, block_k: int = BLOCK) -> Quantized:
     """Gaussian blocks that fill E4M3's range, since data decides power. Scales vary 4x, so a misplaced one shows."""
-    blocks = torch.randn(ceil_div(rows, block_rows), block_rows, ceil_div(k, BLOCK), BLOCK)
+    blocks = torch.randn(ceil_div(rows, block_rows), block_rows, ceil_div(k, block_k), block_k)
     blocks *= FP8_MAX / blocks.abs().amax(dim=(1, 3), keepdim=True)
     data = blocks.flatten(2).flatten(0, 1)[:rows, :k].to(torch.float8_e4m3fn).contiguous()
     return data, torch.empty(blocks.shape[0], blocks.shape[2]).uniform_(-8, -6).exp2_()
 
 
-def exact_product(a: Quantized, b: Quantized) -> Tensor:
-    """`a @ b.T` in FP32. Each operand has scales for single rows or for 128."""
+def exact_product(a: Quantized, b: Quantized, block: int = BLOCK) -> Tensor:
+    """`a @ b.T` in FP32. Each operand has scales for single rows or for square blocks."""
 
     def dequantized(data: Tensor, scales: Tensor) -> Tensor:
         rows, k = data.shape
-        per_row = scales if len(scales) == rows else scales.repeat_interleave(BLOCK, dim=0)[:rows]
-        return data.float() * per_row.repeat_interleave(BLOCK, dim=1)[:, :k]
+        per_row = scales if len(scales) == rows else scales.repeat_interleave(block, dim=0)[:rows]
+        return data.float() * per_row.repeat_interleave(block, dim=1)[:, :k]
 
     return dequantized(*a) @ dequantized(*b).T
+
+
+def row_ids(sizes: list[int]) -> Tensor:
+    """The contiguous layout of groups of these sizes."""
+    runs = ([group] * size + [-1] * (-size % BLOCK) for group, size in enumerate(sizes))
+    return torch.tensor([group for run in runs for group in run], dtype=torch.int32)
 
 
 def cold_copies(tensor: Tensor) -> list[Tensor]:
@@ -70,3 +84,28 @@ def check_rows(result: Tensor, expected: Tensor, tolerance: float = GEMM_TOLERAN
     if not error <= tolerance:
         raise AssertionError(f"wrong result: a row is off by {error:.1e}")
     return error
+
+
+def accumulating(calls: dict[str, Call], d: Tensor, product: Tensor, total_k: int, input_bytes: int) -> Problem:
+    """A problem whose contenders must add `product` to `d`."""
+    m, n = d.shape[-2:]
+    start = float(product.std())  # Large enough that failing to add it shows.
+    contenders = checked(calls, d, product + start, start=start)
+    return Problem(contenders, 2 * m * n * total_k, input_bytes + 2 * d.nbytes)
+
+
+def each(libraries: Libraries, call: Callable[[ModuleType, int], object]) -> dict[str, Call]:
+    return {name: partial(call, library) for name, library in libraries.items()}
+
+
+def checked(
+    calls: dict[str, Call], d: Tensor, expected: Tensor, live: Any = ..., start: float = torch.nan
+) -> dict[str, Contender]:
+    """Contenders that must turn `d[live]` from `start` into `expected`."""
+
+    def check(call: Call) -> None:
+        d.fill_(start)
+        call(0)
+        check_rows(d[live], expected)
+
+    return {name: Contender(call, partial(check, call)) for name, call in calls.items()}

@@ -24,10 +24,11 @@ class Result:
     faults: dict[str, str] = field(default_factory=dict)  # Why each of the others was not timed.
     rival_share: float = 1.0  # How much of our work the rivals do.
     saved_bytes: dict[str, int] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)  # Relative to FP32.
 
-    def ratio(self, times: dict[str, float]) -> float | None:
-        """Our speed over the fastest rival's, in `stream` or `alone`."""
-        rivals = [seconds for name, seconds in times.items() if name != OURS]
+    def ratio(self, times: dict[str, float], rival: str | None = None) -> float | None:
+        """Our speed over that of `rival`, or else of the fastest rival, in `stream` or `alone`."""
+        rivals = [seconds for name, seconds in times.items() if name != OURS and rival in (None, name)]
         return min(rivals) / self.rival_share / times[OURS] if rivals and OURS in times else None
 
     def rate(self, name: str, unit: str) -> float:
@@ -44,13 +45,17 @@ class Summary(NamedTuple):
     worst: float
 
 
-def summarize(results: list[Result]) -> Summary | None:
+def summarize(results: list[Result], rival: str | None = None) -> Summary | None:
     """None if nothing could be compared, or if we failed a case: a mean of the rest would flatter us."""
-    stream = [ratio for result in results if (ratio := result.ratio(result.stream))]
-    alone = [ratio for result in results if (ratio := result.ratio(result.alone))]
+    stream = [ratio for result in results if (ratio := result.ratio(result.stream, rival))]
+    alone = [ratio for result in results if (ratio := result.ratio(result.alone, rival))]
     if not stream or any(OURS in result.faults for result in results):
         return None
     return Summary(statistics.geometric_mean(stream), statistics.geometric_mean(alone), min(stream))
+
+
+def rivals_in(results: list[Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result.stream if name != OURS))
 
 
 def natural_unit(results: list[Result]) -> str:
@@ -71,8 +76,11 @@ class Report:
         return suites
 
     def save(self, path: Path) -> None:
-        summaries = {suite: summarize(results) for suite, results in self.suites().items()}
-        figures = {suite: summary._asdict() for suite, summary in summaries.items() if summary}
+        figures = {}
+        for suite, results in self.suites().items():
+            if summary := summarize(results):
+                against = {name: own._asdict() for name in rivals_in(results) if (own := summarize(results, name))}
+                figures[suite] = {**summary._asdict(), "against": against}
         path.write_text(json.dumps({"summary": figures, **asdict(self)}, indent=1) + "\n")
 
     @staticmethod

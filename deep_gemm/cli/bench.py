@@ -17,6 +17,7 @@ from deep_gemm.benchmark.cases import SUITES, Case
 from deep_gemm.benchmark.measure import load_libraries, measure, warm_up
 from deep_gemm.benchmark.results import OURS, Report
 from deep_gemm.benchmark.table import LEGEND, format_suite
+from deep_gemm.benchmark.timing import FULL, QUICK
 from deep_gemm.errors import InputError
 from deep_gemm.runtime import hardware
 
@@ -27,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", nargs=3, type=int, action="append", metavar=("M", "N", "K"), help="a dense GEMM; may be repeated")
     add("--peer", type=Path, metavar="DIR", help="a folder that holds DeepGEMM's deep_gemm/ package")
     add("--jobs", type=int, default=0, help="processes that compile first; saves minutes on DeepGEMM's first run")
+    add("--compile-only", action="store_true", help="stop after that, having checked each result and timed nothing")
+    add("--quick", action="store_true", help="time each case for about a quarter as long; figures are noisier")
     add("--json", type=Path, metavar="FILE", help="write every figure there")
     add("--plot", type=Path, metavar="FILE", help="draw the results there (needs matplotlib)")
     add("--from-json", type=Path, metavar="FILE", help="show an earlier run instead of timing; needs no GPU")
@@ -34,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_arguments(args)
+    if args.compile_only:
+        _require_hopper()
+        faults = _warm_up(args)
+        for case, name, fault in faults:
+            print(f"{case.kind} {case.label}: {name}: {fault}")
+        return int(any(name == OURS for _, name, _ in faults))
     report = _recall(args.from_json, args.suites) if args.from_json else _measure(args)
     if args.json:
         report.save(args.json)
@@ -51,6 +60,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
             raise InputError(f"--shape is {' '.join(map(str, shape))}, but its sizes must be positive")
     if args.from_json and (args.shape or args.peer):
         raise InputError("--from-json times nothing, so it takes neither --shape nor --peer")
+    if args.compile_only and (args.json or args.plot or args.from_json):
+        raise InputError("--compile-only gives no figures, so it takes none of --json, --plot and --from-json")
     if args.peer and not (args.peer / "deep_gemm" / "__init__.py").is_file():
         raise InputError(f"--peer is {args.peer}, which holds no deep_gemm/__init__.py")
     for flag, path in (("--json", args.json), ("--plot", args.plot)):
@@ -71,25 +82,40 @@ def _recall(path: Path, suites: list[str] | None) -> Report:
     return report
 
 
-def _measure(args: argparse.Namespace) -> Report:
+def _require_hopper() -> str:
+    """Returns the GPU's name."""
     gpu = hardware.current_gpu(start_cuda=True)
     if gpu is None or not gpu.is_hopper:
         found = "torch sees no GPU" if gpu is None else f"this one is an {gpu.name}"
         raise InputError(f"timing needs a Hopper GPU, and {found}; --from-json shows an earlier run without one")
+    return gpu.name
 
+
+def _suites(args: argparse.Namespace) -> dict[str, list[Case]]:
     suites = {name: SUITES[name] for name in args.suites or ([] if args.shape else SUITES)}
     if args.shape:
         suites["shapes"] = [Case("dense", *shape) for shape in args.shape]
-    if args.jobs > 0:
-        cases = [case for suite in suites.values() for case in suite]
-        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-            list(tqdm(pool.map(partial(warm_up, peer=args.peer), cases), "compiling", len(cases), disable=None))
+    return suites
 
-    libraries = load_libraries(args.peer)
-    report = Report(gpu.name, f"deep_gemm {__version__}, torch {torch.__version__}", [])
+
+def _warm_up(args: argparse.Namespace) -> list[tuple[Case, str, str]]:
+    """Fills every library's kernel cache from a pool of processes. Returns each fault, with its case and contender."""
+    cases = [case for suite in _suites(args).values() for case in suite]
+    with ProcessPoolExecutor(max(args.jobs, 1), multiprocessing.get_context("spawn")) as pool:
+        results = tqdm(pool.map(partial(warm_up, peer=args.peer), cases), "compiling", len(cases), disable=None)
+        return [(case, name, faults[name]) for case, faults in zip(cases, results, strict=True) for name in faults]
+
+
+def _measure(args: argparse.Namespace) -> Report:
+    gpu = _require_hopper()
+    if args.jobs > 0:
+        _warm_up(args)
+
+    libraries, effort = load_libraries(args.peer), QUICK if args.quick else FULL
+    report = Report(gpu, f"deep_gemm {__version__}, torch {torch.__version__}", [])
     _print_heading(report)
-    for suite, cases in suites.items():
-        results = [measure(suite, case, libraries) for case in tqdm(cases, suite, leave=False, disable=None)]
+    for suite, cases in _suites(args).items():
+        results = [measure(suite, case, libraries, effort) for case in tqdm(cases, suite, leave=False, disable=None)]
         print(f"\n{format_suite(suite, results)}", flush=True)
         report.results.extend(results)
     return report
