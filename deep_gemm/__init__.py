@@ -25,6 +25,7 @@ from deep_gemm.ops.logits import (
     get_paged_mqa_logits_metadata,
 )
 from deep_gemm.ops.m_grouped import m_grouped_fp8_gemm_nt_masked, m_grouped_fp8_gemm_nt_ragged
+from deep_gemm.ops.moe import fp8_moe
 from deep_gemm.ops.old_names import (
     bf16_m_grouped_gemm_nt_masked,
     fp4_gemm_nt,
@@ -52,6 +53,11 @@ from deep_gemm.ops.old_names import (
     wgrad_gemm_fp8_fp8_fp32_nt,
 )
 from deep_gemm.ops.prenorm import tf32_hc_prenorm_gemm
+from deep_gemm.ops.swiglu import (
+    fp8_gemm_nt_swiglu,
+    m_grouped_fp8_gemm_nt_masked_swiglu,
+    m_grouped_fp8_gemm_nt_ragged_swiglu,
+)
 from deep_gemm.runtime.device import ReferenceWarning
 from deep_gemm.runtime.settings import (
     get_compile_mode,

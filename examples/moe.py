@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deep_gemm.ops.moe import fp8_moe
+from deep_gemm import fp8_moe
 from deep_gemm.utils import per_block_cast_to_fp8
 
 TOKENS, TOP_K = 64, 8

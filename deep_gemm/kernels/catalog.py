@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from deep_gemm.jit.spec import KernelSpec
-from deep_gemm.kernels import dense, grouped, logits, pack_scales, prenorm, quantize, repack
+from deep_gemm.kernels import dense, grouped, logits, moe, pack_scales, prenorm, quantize, repack
 from deep_gemm.kernels.problem import Problem, bucket
 from deep_gemm.kernels.thin import ThinConfig
 from deep_gemm.kernels.wide import WideConfig
@@ -20,14 +20,12 @@ def all_specs() -> list[KernelSpec]:
         *grouped.M_GROUPED,
         *grouped.K_GROUPED,
     )
-    layouts = (
-        *logits.all_specs(),
-        *prenorm.all_specs(),
-        *quantize.all_specs(),
-        *repack.all_specs(),
-        *pack_scales.all_specs(),
-    )
-    return [*(config.spec for config in gemms), grouped.GROUP_MAPS, *layouts]
+    others = logits, moe, pack_scales, prenorm, quantize, repack
+    return [
+        *(config.spec for config in gemms),
+        grouped.GROUP_MAPS,
+        *(s for family in others for s in family.all_specs()),
+    ]
 
 
 def buckets(max_m: int) -> Iterator[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from deep_gemm.kernels import params, tactic
+from deep_gemm.kernels import cost, params, tactic
 from deep_gemm.kernels.arithmetic import ceil_div
 from deep_gemm.kernels.formats import BF16, BF16_NN, BF16_TN, BF16_TT, FP8, FP8_FINE, FP8_PER_COLUMN
 from deep_gemm.kernels.params import SLAB_ROWS
@@ -36,7 +36,7 @@ WIDE = (
     *tiles(FP8_PER_COLUMN, "general", {64: (64,), 128: (128,), 192: (128,)}),
     *tiles(FP8_FINE, "packed", {64: (64,), 128: (256,)}),
     *tiles(FP8_FINE, "general", {128: (128,)}),
-    *tiles(BF16, "packed", {64: (16, 32, 64, 128, 256), 128: (64, 80, 128, 144, 176, 192, 224, 256)}),
+    *tiles(BF16, "packed", {64: (16, 32, 64, 128), 128: (64, 80, 128, 144, 176, 192, 224, 256)}),
     *(
         config
         for operands in (BF16_NN, BF16_TN, BF16_TT)
@@ -102,25 +102,6 @@ def _wide_candidates(problem: Problem, configs: Iterable[WideConfig], splits: li
                 yield small
 
 
-def rough(problem: Problem, t: Tactic) -> float:
-    c = t.config
-    tiles = (
-        problem.batches
-        * ceil_div(problem.m, c.rows * t.along_m)
-        * ceil_div(problem.n, c.columns * t.along_n)
-        * t.cluster
-    )
-    step = max(
-        max(c.rows * c.columns / 32, 2.3 * (c.rows / t.along_n + c.columns / t.along_m)),
-        (c.rows + c.columns) + c.rows * c.columns / 64 * 1.5,
-    )
-    waves = ceil_div(tiles, problem.sms)
-    main = waves * (ceil_div(problem.k_blocks, t.along_k) * step + 300) / 1700
-    return (
-        max(main, problem.batches * problem.n * problem.k_blocks * 128 / 3e6) + 0.05 * main + 2 + 0.5 * (t.along_k > 1)
-    )
-
-
 @lru_cache(maxsize=4096)
 def choose(problem: Problem) -> Tactic:
-    return min(candidates(problem), key=lambda tactic: rough(problem, tactic))
+    return min(candidates(problem), key=lambda option: cost.microseconds(cost.work_of(problem, option)))

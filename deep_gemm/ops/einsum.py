@@ -17,6 +17,7 @@ from deep_gemm.ops.dense import call as dense_call
 from deep_gemm.ops.gemm import Gemm
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import dense as reference
+from deep_gemm.runtime import settings
 from deep_gemm.runtime.plan import Plan
 
 # The order of each tensor's axes in a batch of `d = a @ b.mT`.
@@ -154,7 +155,7 @@ def _sum_over_batch(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None, alpha: fl
     def folded(x: Tensor) -> Tensor:
         padding = 0, pitch - k, 0, 0, 0, runs * per_run - batch
         x = torch.nn.functional.pad(x, padding) if any(padding) else x
-        return x.unflatten(0, (runs, per_run)).transpose(1, 2).flatten(2)
+        return x.reshape(runs, per_run, *x.shape[1:]).transpose(1, 2).flatten(2)
 
     def plan(ready: Gemm) -> Plan:
         return gemm_plan.plan_gemm(ready, tactic.persistent(ready.problem(m, ()), dense.BATCH_SUM))
@@ -170,8 +171,9 @@ def _sum_over_batch(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None, alpha: fl
         alpha=alpha,
         transposable="",
     )
-    total = gemm.d.sum(0)
-    d.copy_(total if c is None else total.add_(c))
+    if not settings.get_compile_mode():
+        total = gemm.d.sum(0)
+        d.copy_(total if c is None else total.add_(c))
 
 
 def _each_batch(gemm: Gemm, alpha: float, blocks: Sequence[int]) -> None:
@@ -200,8 +202,9 @@ def _skip_head_mid(
         heads = len(b) // (left + right)
         product = d.new_empty(len(a), heads, left + right)
         dense_call("fp8_gemm_nt", (a, scale_a), (b, scale_b), product.flatten(1), None, None, 1.0, blocks)
-        target = d.unflatten(1, (heads, left + mid + right))
-        target[..., :left], target[..., left + mid :] = product[..., :left], product[..., left:]
+        if not settings.get_compile_mode():
+            target = d.unflatten(1, (heads, left + mid + right))
+            target[..., :left], target[..., left + mid :] = product[..., :left], product[..., left:]
 
     def plan(ready: Gemm) -> Plan:
         gaps = {"output.heads.width": left + right, "output.heads.right": right, "output.heads.gap": mid}

@@ -46,7 +46,7 @@ class Gemm(NamedTuple):
         """`blocks` are the recipe's, as `arguments.blocks_of` gives them."""
         if self.scale_a is None:
             return formats.BF16._replace(transposed_a=not fits_tma(self.a), transposed_b=not fits_tma(self.b))
-        return Format("fp8", *blocks[2:])
+        return Format("fp8", blocks[2], blocks[3])
 
     def route(self) -> Route:
         """The fastest way for staged rows to reach `d`."""
@@ -62,7 +62,8 @@ class Gemm(NamedTuple):
         sms, packed = device.sm_budget(index), self.d.element_size() == 2 and self.route() == Route.TMA_STORE
         return Problem(
             m,
-            *self.b.shape[-2:],
+            self.b.shape[-2],
+            self.b.shape[-1],
             batches=self.b.shape[:-2].numel(),
             format=operands,
             epilogue="swiglu" if self.d.element_size() == 1 else "packed" if packed else "general",

@@ -124,10 +124,9 @@ def operand_maps(prefix: str, gemm: Gemm, tactic: Tactic) -> Values:
 
     def tensor_map(x: Tensor, address: Arg, rows: Arg | int, box_rows: int, transposed: bool) -> TensorMap:
         row_bytes, k = operands.row_bytes, x.shape[-1]
+        sizes: tuple[Arg | int, Arg | int] = k * x.element_size(), rows
         if transposed:
             x, sizes, box_rows = x.mT, (rows._replace(times=2) if isinstance(rows, Arg) else 2 * rows, k), SLAB_ROWS
-        else:
-            sizes = k * x.element_size(), rows
         return TensorMap("uint8", address, *_geometry(x, *sizes), (row_bytes, box_rows, 1), row_bytes, 256)
 
     return {

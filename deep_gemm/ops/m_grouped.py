@@ -179,8 +179,8 @@ def _m_grouped_gemm(
     gemm, how = Gemm(a, scale_a, b, scale_b, d), Grouping(grouping[0], grouping[1] or settings.alignment, *grouping[2:])
 
     def plan_with_signal(ready: Gemm) -> Plan:
-        counters = {"output.signal": gemm_plan.EXTRA, "output.signals_per_batch": ceil_div(d.shape[-2], SLAB_ROWS)}
-        return plan(ready, blocks, how, counters)
+        slabs = ceil_div(d.shape[-2], SLAB_ROWS)
+        return plan(ready, blocks, how, {"output.signal": gemm_plan.EXTRA, "output.signals_per_batch": slabs})
 
     gemm_plan.run(
         op,
