@@ -55,6 +55,8 @@ public:
 
         if (warp == kMathWarps) {
             if (cute::elect_one_sync()) load(params.operands, work, shared);
+            __syncwarp();
+            if (params.parts > 1) cute::cluster_wait();
             return;
         }
         Sum sum(shared.sum, warp, params.parts);

@@ -66,6 +66,8 @@ struct WideGemm {
                 wait_for_previous_grid();
                 Scheduler::fill_padding(params);
             }
+            __syncwarp();
+            if (params.team.along_k > 1) cute::cluster_wait();  // Late, since these warps touch no peer.
         }
     }
 

@@ -85,7 +85,7 @@ struct RingCursor {
 };
 
 // Makes freshly initialised barriers visible to this CTA and its copy engine. In a cluster it also tells the peers,
-// and a thread calls `cute::cluster_wait` once before it first touches one of them.
+// and every warp calls `cute::cluster_wait` once, at the latest before it first touches one of them.
 DG_DEVICE void publish_barriers(bool in_cluster) {
     cutlass::arch::fence_barrier_init();
     __syncthreads();
