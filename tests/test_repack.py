@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from deep_gemm.kernels.params import LayoutKind
-from deep_gemm.ops.repack import k_major, k_major_groups, k_major_slabs
+from deep_gemm.ops.repack import k_major, k_major_groups
 from tests.stub_driver import STREAM, fake_hopper
 from tests.support.checks import assert_same_bits
 from tests.support.gpu import captured
@@ -86,32 +86,14 @@ def test_a_thousand_groups(device, prefix_sums):
     assert_same_bits(out.cpu(), spread(x.T.split(sizes.tolist(), dim=1), 16, 128, 10))
 
 
-@pytest.mark.parametrize("rows", [1, 131])
-@pytest.mark.parametrize(
-    ("sizes", "real_sizes"),
-    [
-        ([128, 0, 256], [128, 256]),
-        ([16, 272, 96], [16, 272, 96]),
-        ([-1, 48, INT_MAX, 16], [48, 336]),
-        ([5, 379], [5, 379]),
-    ],
-)
-def test_slabs(device, rows, sizes, real_sizes):
-    slabs = random_bytes(rows, 384).split(real_sizes, dim=1)
-    x = torch.cat([slab.flatten() for slab in slabs])
-    out = k_major_slabs(laid_out(x.to(device)), rows, indices(sizes, device), 6)
-    assert_same_bits(out.cpu(), spread(slabs, rows, 128, 6))
-
-
 def test_one_kernel_serves_every_source():
     x, layout = random_bytes(300, 130), indices([100, 300])
     with fake_hopper() as driver:
         out = k_major(x.view(3, 100, 130).mT)
         k_major_groups(x, layout, 32, 64, True, 11)
-        k_major_slabs(x, 130, layout, 4)
         k_major(x[:0])
         assert driver.loads == ["repack_fp8"]
-        batched, groups, slabs = driver.launches
+        batched, groups = driver.launches
 
     def fields(launch, *paths):
         assert launch.stream == STREAM
@@ -119,9 +101,8 @@ def test_one_kernel_serves_every_source():
 
     strides = "batch_stride", "source.row_stride", "source.column_stride", "destination.pitch"
     assert fields(batched, *strides, "destination.address") == (6, 13000, 1, 130, 128, out.data_ptr())
-    grouping = "groups.layout.kind", "groups.layout.limit", "groups.block_k", "groups.slabs"
-    assert fields(groups, *grouping) == (22, LayoutKind.ENDS, 300, 32, 0)
-    assert fields(slabs, *grouping) == (8, LayoutKind.SIZES, 300, 128, 1)
+    grouping = "groups.layout.kind", "groups.layout.limit", "groups.block_k"
+    assert fields(groups, *grouping) == (22, LayoutKind.ENDS, 300, 32)
 
 
 @pytest.mark.gpu

@@ -107,19 +107,13 @@ def test_the_theoretical_alignment_is_always_128():
     assert settings.get_theoretical_mk_alignment_for_contiguous_layout(expected_m=1, num_groups=256) == 128
 
 
-@pytest.mark.parametrize(("value", "expected"), [(32, (32, 32)), ([64, 16], (64, 16))])
-def test_a_block_size_hint_is_a_number_or_a_pair(value, expected):
-    settings.set_block_size_multiple_of(value)
-    assert settings.block_size_multiple_of == expected
-
-
 @pytest.mark.parametrize("setter", NEW_VALUES)
 def test_plans_are_forgotten_only_on_a_real_change_that_keys_do_not_show(setter):
     caches = settings.plan_cache(), settings.plan_cache()
     for cache in caches:
         cache["key"] = "plan"
     getattr(settings, setter)(NEW_VALUES[setter])
-    stale = setter in ("set_pdl", "set_ignore_compile_dims", "set_block_size_multiple_of")
+    stale = setter == "set_pdl"
     assert [len(cache) for cache in caches] == [0 if stale else 1] * 2
 
     caches[0]["key"] = "plan"

@@ -12,7 +12,7 @@ from deep_gemm.kernels.tiles import DESTINATION, SOURCE, TILE_COUNTS, TILE_SIZE,
 _PARAMS = Struct.of(
     source=SOURCE,
     batch_stride=INT64,
-    groups=Struct.of(layout=GROUP_LAYOUT, block_k=INT32, slabs=INT32),
+    groups=Struct.of(layout=GROUP_LAYOUT, block_k=INT32),
     destination=DESTINATION,
     tile_counts=TILE_COUNTS,
 )

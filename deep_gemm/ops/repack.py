@@ -31,9 +31,8 @@ _ARGUMENTS = (
     "groups.layout.limit",
     "groups.layout.alignment",
     "groups.block_k",
-    "groups.slabs",
 )
-_NO_GROUPS = (0,) * 7
+_NO_GROUPS = (0,) * 6
 
 _plans: dict[int, Plan] = settings.plan_cache()
 
@@ -61,21 +60,10 @@ def k_major_groups(
     out = x.new_empty((rows, scale_rows * TILE_SIZE))
     if device.runs_kernels("k_major_groups", x.device):
         kind = LayoutKind.ENDS if prefix_sums else LayoutKind.SIZES
-        groups = layout.data_ptr(), kind, layout.numel(), total_k, alignment, block_k, False
+        groups = layout.data_ptr(), kind, layout.numel(), total_k, alignment, block_k
         _launch(x, out, 0, (0, x.stride(1), x.stride(0)), groups)
     elif out.numel():
         reference.k_major_groups(x, out, layout, block_k, alignment, prefix_sums)
-    return out
-
-
-def k_major_slabs(x: Tensor, rows: int, sizes: Tensor, scale_rows: int) -> Tensor:
-    """`k_major_groups` in blocks of 128, for a contiguous `x` that is a run of row-major [rows, k_g] slabs."""
-    out = x.new_empty((rows, scale_rows * TILE_SIZE))
-    if device.runs_kernels("k_major_slabs", x.device):
-        groups = sizes.data_ptr(), LayoutKind.SIZES, sizes.numel(), x.numel() // max(rows, 1), 1, TILE_SIZE, True
-        _launch(x, out, 0, (0, 0, 1), groups)
-    elif out.numel():
-        reference.k_major_slabs(x.view(-1), out, sizes)
     return out
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from torch import Tensor
 
 from deep_gemm.reference.dense import BLOCK
@@ -13,17 +11,7 @@ from deep_gemm.reference.m_grouped import aligned_spans, packed_spans
 def k_major_groups(x: Tensor, out: Tensor, layout: Tensor, block_k: int, alignment: int, prefix_sums: bool) -> None:
     """`x` is [K, rows]. `layout` holds sizes or, with `prefix_sums`, the ends of groups with aligned starts."""
     spans = aligned_spans(layout, alignment, len(x)) if prefix_sums else packed_spans(layout, len(x))
-    _spread((x[start:end].T for start, end in spans), out, block_k)
-
-
-def k_major_slabs(x: Tensor, out: Tensor, sizes: Tensor) -> None:
-    """`x` is a flat run of row-major [rows, k_g] slabs."""
-    rows = len(out)
-    spans = packed_spans(sizes, len(x) // rows)
-    _spread((x[rows * start : rows * end].view(rows, end - start) for start, end in spans), out, BLOCK)
-
-
-def _spread(groups: Iterable[Tensor], out: Tensor, block_k: int) -> None:
+    groups = (x[start:end].T for start, end in spans)
     blocks = (group[:, k : k + block_k] for group in groups for k in range(0, group.shape[1], block_k))
     for block, columns in zip(blocks, out.zero_().split(BLOCK, dim=1), strict=False):
         columns[:, : block.shape[1]] = block

@@ -23,10 +23,8 @@ DEFAULT_SM_COUNT = 132  # An H100 SXM or H200: what a machine with no GPU report
 num_sms = 0  # 0 means all.
 alignment = DEFAULT_ALIGNMENT
 
-# Changing one of these empties the plan caches.
+# Changing this empties the plan caches.
 pdl = True
-ignore_compile_dims = False
-block_size_multiple_of = (1, 1)
 
 _tc_util = 0
 _deterministic = False
@@ -38,7 +36,7 @@ _torch_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 def plan_cache() -> dict[Any, Any]:
-    """A new dict that is emptied whenever `set_pdl` or a tuning hint makes its plans stale.
+    """A new dict that is emptied whenever `set_pdl` makes its plans stale.
 
     Keys must hold `num_sms`, `alignment` and `batch_invariant()` themselves, where the plan depends on them.
     """
@@ -122,23 +120,17 @@ def get_tc_util() -> int:
 
 
 def set_ignore_compile_dims(new_value: bool) -> None:
-    """A tuning hint: disregard the `compiled_dims` of every call."""
-    global ignore_compile_dims
-    old, ignore_compile_dims = ignore_compile_dims, _flag("set_ignore_compile_dims", new_value)
-    if ignore_compile_dims != old:
-        forget_plans()
+    """Has no effect, since no dimension is ever compiled in."""
+    _flag("set_ignore_compile_dims", new_value)
 
 
 def set_block_size_multiple_of(new_value: int | tuple[int, int]) -> None:
-    """A tuning hint: prefer tiles whose sides are multiples of this number, or of this `(m, n)` pair."""
-    global block_size_multiple_of
+    """Has no effect, since the cost model picks the tiles. Takes a number or an `(m, n)` pair."""
     pair = new_value if isinstance(new_value, tuple | list) else (new_value, new_value)
     if len(pair) != 2:
         raise TypeError(f"set_block_size_multiple_of was given {new_value!r}, but needs an integer or a pair of them")
-    m, n = (_integer("set_block_size_multiple_of", side, 1, 2**31 - 1) for side in pair)
-    old, block_size_multiple_of = block_size_multiple_of, (m, n)
-    if block_size_multiple_of != old:
-        forget_plans()
+    for side in pair:
+        _integer("set_block_size_multiple_of", side, 1, 2**31 - 1)
 
 
 def set_compile_mode(new_compile_mode: int) -> None:

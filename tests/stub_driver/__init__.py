@@ -49,8 +49,6 @@ def restored_settings():
         settings.set_pdl: settings.get_pdl(),
         settings.set_mk_alignment_for_contiguous_layout: settings.alignment,
         settings.set_tc_util: settings.get_tc_util(),
-        settings.set_ignore_compile_dims: settings.ignore_compile_dims,
-        settings.set_block_size_multiple_of: settings.block_size_multiple_of,
         settings.set_compile_mode: settings.get_compile_mode(),
         settings.use_deterministic_algorithms: settings.get_deterministic_algorithms(),
     }

@@ -11,7 +11,6 @@ namespace deep_gemm::layout {
 struct KGroups {
     GroupLayout layout;  // With null values there are no groups.
     int block_k;
-    int slabs;  // Each group is a row-major matrix of its own, stored after the one before.
 
     // The tile of `block` that begins at `row`. It is empty if no group owns that block. A whole warp runs this.
     DG_DEVICE SourceTile tile(Source source, int64_t row, uint32_t block) const {
@@ -22,9 +21,8 @@ struct KGroups {
                 const int owner = __ffs(reaching) - 1;
                 const int64_t first = int64_t(block - __shfl_sync(kAllLanes, end - blocks, owner)) * block_k;
                 const Extent group = extent.of_lane(owner);
-                source.address += group.begin * (slabs ? source.rows : source.column_stride);
+                source.address += group.begin * source.column_stride;
                 source.columns = first + block_k < group.size() ? first + block_k : group.size();
-                if (slabs) source.row_stride = group.size();
                 return source.tile(row, first);
             }
             block -= __shfl_sync(kAllLanes, end, 31);
