@@ -66,7 +66,7 @@ def expected_rows(kind: params.LayoutKind, groups: int, rows: int, alignment: in
     """A guess at a group's live rows, from the rows of `a` (of one group, if masked) and the caller's hint."""
     if kind == params.LayoutKind.COUNTS or hint:
         return max(min(hint, rows), 1)
-    return ceil_div(rows, groups)
+    return max(ceil_div(rows, groups) - (alignment - 1) // 2, 1)  # Half a block of each group is padding.
 
 
 def choose_m_grouped(problem: Problem, columns: int = 0) -> Tactic:
