@@ -59,6 +59,7 @@ OUTPUT = Struct.of(
     columns=INT32,
     alpha=FLOAT32,
     route=INT32,
+    has_map=INT32,
     heads=Struct.of(width=INT32, right=INT32, gap=INT32),
 )
 TEAMWORK = Struct.of(along_m=INT32, along_n=INT32, along_k=INT32)

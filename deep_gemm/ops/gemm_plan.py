@@ -106,6 +106,7 @@ def plan_gemm(gemm: Gemm, tactic: Tactic, more: Values | None = None) -> Plan:
         "operands.late": tactic.late,
         "output.columns": n,
         "output.alpha": ALPHA,
+        "output.route": gemm.route(),
         **_matrix("output.d", d, D),
         **_matrix("output.c", c, C),
         **_matrix("output.bias", None if bias is None else bias[None], BIAS),
@@ -167,7 +168,7 @@ def _wide_values(gemm: Gemm, tactic: Tactic, config: WideConfig) -> Values:
     if route != Route.BY_THREADS and (config.epilogue, d.element_size()) in (("packed", 2), ("general", 4)):
         box, swizzle = (box_bytes // d.element_size(), WARP_ROWS, 1), box_bytes if box_bytes in (64, 128) else 0
         values["output.map"] = TensorMap(_DTYPES[d.dtype][1], D, *_geometry(d, d.shape[-1], M), box, swizzle)
-        values["output.route"] = route
+        values["output.has_map"] = True
     return values
 
 

@@ -52,21 +52,48 @@ public:
         }
     }
 
-    // Calls `visit(warp, index, sum)` for this warp's part of the fragments that the CTA owns.
-    // Without peers, each thread reads back what it wrote itself.
-    template <class Visit>
+    // Calls `visit(warp, index, sum)` for this warp's part of the fragments that the CTA owns. A batch overlaps their
+    // latencies, and may visit the last fragment more than once. Without peers, a thread reads back its own writes.
+    template <int kBatch = 1, class Visit>
     DG_DEVICE void for_each_sum(Visit visit) {
         const int each = ceil_div(share_, kWarps), end = min((warp_ + 1) * each, owned(share_));
         if (parts_ > 1) shared_.arrived.wait(0);
 #pragma unroll 1
-        for (int slot = warp_ * each; slot < end; ++slot) {
-            const auto* parts = &shared_.inbox[slot * parts_];
-            float4 sum = parts[0][lane_index()];
+        for (int first = warp_ * each; first < end; first += kBatch) {
+            const auto received = [&](int i, int part) {
+                return shared_.inbox[min(first + i, end - 1) * parts_ + part][lane_index()];
+            };
+            float4 sums[kBatch];
 #pragma unroll
-            for (int part = 1; part < kMaxParts; ++part)
-                if (part < parts_) sum = add_rounded(sum, parts[part][lane_index()]);
-            const uint32_t fragment = cute::block_rank_in_cluster() * share_ + slot;
-            visit(fragment / kFragmentsPerWarp, fragment % kFragmentsPerWarp, sum);
+            for (int i = 0; i < kBatch; ++i) sums[i] = received(i, 0);
+#pragma unroll(kBatch == 1 ? 4 : 1)
+            for (int part = 1; part < parts_; ++part)
+#pragma unroll
+                for (int i = 0; i < kBatch; ++i) sums[i] = add_rounded(sums[i], received(i, part));
+#pragma unroll
+            for (int i = 0; i < kBatch; ++i) {
+                const uint32_t fragment = cute::block_rank_in_cluster() * share_ + min(first + i, end - 1);
+                visit(fragment / kFragmentsPerWarp, fragment % kFragmentsPerWarp, sums[i]);
+            }
+        }
+    }
+
+    // As `for_each_sum`, but `visit` also gets a `write(batch, row, column, values, live)` for four columns.
+    // Nothing hides the time that this takes, so the usual output has a short path of its own.
+    template <class Visit>
+    DG_DEVICE void write(const Output& output, Visit visit) {
+        const auto with = [&](auto writer) {
+            return [=](int warp, int index, float4 sum) { visit(warp, index, sum, writer); };
+        };
+        if (output.is_plain()) {
+            for_each_sum<(kFragmentsPerWarp < 4 ? kFragmentsPerWarp : 4)>(
+                with([&](int batch, int row, int column, float4 x, bool live) {
+                    output.write_plain(batch, row, column, x, live);
+                }));
+        } else {
+            for_each_sum(with([&](int batch, int row, int column, float4 x, bool live) {
+                if (live) output.write(batch, row, column, output.scale_and_bias(column, x));
+            }));
         }
     }
 

@@ -100,7 +100,7 @@ struct HeadGaps {
 };
 
 struct Output {
-    // How a staged epilogue gets its rows to `d`.
+    // The fastest way for staged rows to reach `d`.
     enum Route : int { kByThreads, kTmaStore, kTmaAdd };
 
     TensorMap map;
@@ -111,6 +111,7 @@ struct Output {
     int columns;
     float alpha;
     Route route;
+    int has_map;  // Whether this kernel stages rows in the dtype of `d`, and can take that route.
     HeadGaps heads;
 
     DG_DEVICE float4 scale_and_bias(int column, float4 x) const {
@@ -123,6 +124,18 @@ struct Output {
         if (c.data) x = add_rounded(x, c.load(batch, row, column, columns));
         const int placed = heads.place(column);
         d.store(batch, row, placed, columns + placed - column, x);
+    }
+
+    // Aligned BF16 rows, with nothing to add and no gaps.
+    DG_DEVICE bool is_plain() const {
+        return route == kTmaStore && d.dtype == Dtype::kBfloat16 && !bias.data && !heads.gap;
+    }
+
+    DG_DEVICE void write_plain(int batch, int row, int column, float4 x, bool live) const {
+        const uint2 bits{pack_pair<Dtype::kBfloat16>(alpha * x.x, alpha * x.y),
+                         pack_pair<Dtype::kBfloat16>(alpha * x.z, alpha * x.w)};
+        uint2* to = reinterpret_cast<uint2*>(d.row_start(batch, row) + 2 * column);
+        if (live && column < columns) *to = bits;
     }
 
     // A whole warp calls this.

@@ -25,13 +25,14 @@ public:
         sum_.push(totals[step]);
         if (step < Shape::kSteps - 1) return;
         const int lane = lane_index(), first_row = tile.row, first_column = tile.column, rows = tile.rows;
-        sum_.for_each_sum([&](int warp, int index, float4 x) {
+        const int batch = tile.d_batch;
+        sum_.write(output_, [&](int warp, int index, float4 x, auto write) {
             transpose_pair(x.x, x.z, 1);
             transpose_pair(x.y, x.w, 1);
             const int of_step = index / kStepFragments;
             const int row = Shape::slab_row(warp / 4, of_step) + warp % 4 * kWarpRows + lane / 4 + lane % 2 * 8;
             const int column = first_column + Shape::step_column(of_step) + index % kStepFragments * 8 + (lane & 2) * 2;
-            if (row < rows) output_.write(tile.d_batch, first_row + row, column, output_.scale_and_bias(column, x));
+            write(batch, first_row + row, column, x, row < rows);
         });
     }
 

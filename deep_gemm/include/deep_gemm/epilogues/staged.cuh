@@ -118,7 +118,7 @@ private:
         __syncwarp();
         // TMA stops at the tensor's last row, but not at a group's.
         const bool cut_short = Config::Scheduler::kRaggedRows && place.rows < kWarpRows;
-        if (cut_short || (kBytes == 4 && output_.route == Output::kByThreads)) return send_by_threads(place);
+        if (cut_short || (kBytes == 4 && !output_.has_map)) return send_by_threads(place);
         if (lane_ != 0) return;
 #pragma unroll
         for (int box = 0; box < kRowBytes / kBoxBytes; ++box) {

@@ -20,15 +20,14 @@ public:
 
     DG_DEVICE void run() {
         if constexpr (!Scheduler::kReadsLayout) prefetch(shared_.queue.wait(0));
-        wait_for_previous_grid();
-        if (!operands_.late) allow_next_grid();
         for (uint32_t index = 0;; ++index) {
             const Tile tile = shared_.queue.wait(index);
             shared_.queue.release(index);
             if (tile.rows == Tile::kNoMore) break;
             load(tile);
         }
-        if (operands_.late) allow_next_grid();
+        wait_for_previous_grid();
+        allow_next_grid();
 
         // The peer's warps still arrive on this CTA's barriers, which must exist until they have.
         if (!share_a_ && !share_b_) return;
@@ -78,6 +77,8 @@ private:
             }
         }
         const int bytes = (round_up<uint32_t>(tile.rows, params_.box_rows) + Shape::kColumns) * Config::kRowBytes;
+        wait_for_previous_grid();  // As late as can be, so that the first load follows at once.
+        if (!operands_.late) allow_next_grid();
 #pragma unroll 1
         for (const int end = block + tile.k_blocks; block < end; ++block, ring_.advance(operands_.stages)) {
             auto& stage = shared_.tiles()[ring_.stage];

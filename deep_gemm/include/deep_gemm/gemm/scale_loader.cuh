@@ -6,6 +6,7 @@
 namespace deep_gemm {
 
 // Brings one scale for each of a tile's rows, block after block of K.
+template <int kMaxRows>
 class RowScaleStream {
 public:
     DG_DEVICE RowScaleStream(const Scales& scales, int batch, int first, int count, int k_block, int total_rows)
@@ -25,8 +26,11 @@ public:
             if (cute::elect_one_sync()) copy_bulk(to, from, bytes, full);
             return bytes;
         }
-#pragma unroll 1
-        for (int row = lane_index(); row < count_; row += 32) copy_async(to + row, from + row * scales_.row_stride);
+        const uint32_t lane = fresh_lane_index();
+        from += lane * scales_.row_stride;
+#pragma unroll
+        for (int row = 0; row < kMaxRows; row += 32, from += 32 * scales_.row_stride)
+            if (row + lane < count_) copy_async(to + row + lane, from);
         full.hold_for_async_copies();
         return 0;
     }
@@ -52,11 +56,15 @@ public:
     DG_DEVICE void fetch(int block) {
         if (block % 32 != 0) return;
         const int k_block = tile_.k_begin + min(block + lane_index(), tile_.k_blocks - 1), n = operands_.n;
+        const float* from[kSpan];
 #pragma unroll
         for (int i = 0; i < kSpan; ++i) {
             const uint32_t row = min(b_row<Config>(tile_.column, kSide * i, n), n - 1);
-            held_[i] = *operands_.scale_b.at(tile_.b_batch, row / kSide, k_block);
+            prefetch_to_l2(from[i] = operands_.scale_b.at(tile_.b_batch, row / kSide, k_block));
         }
+        wait_for_previous_grid();  // Also on behalf of the row scales, which follow.
+#pragma unroll
+        for (int i = 0; i < kSpan; ++i) held_[i] = *from[i];
     }
 
     DG_DEVICE void write(float* runs, int block) const {
@@ -80,17 +88,19 @@ template <class Config>
 DG_DEVICE void load_scales(const Operands& operands, WideShared<Config>& shared) {
     using Shape = WideShape<Config>;
     constexpr bool kColumnScales = Config::kScaleColumns == 1;
-    wait_for_previous_grid();
     RingCursor ring;
     for (uint32_t index = 0;; shared.queue.release_as_warp(index++)) {
         const Tile& tile = shared.queue.wait(index);
         if (tile.rows == Tile::kNoMore) break;
 
-        RowScaleStream rows(operands.scale_a, tile.a_batch, tile.row, tile.rows, tile.k_begin, operands.m);
-        RowScaleStream columns(operands.scale_b, tile.b_batch, tile.column,
-                               min(operands.n - tile.column, Shape::kColumns), tile.k_begin, operands.n);
+        RowScaleStream<Shape::kRows + (Config::Scheduler::kRaggedRows ? 3 : 0)> rows(
+            operands.scale_a, tile.a_batch, tile.row, tile.rows, tile.k_begin, operands.m);
+        RowScaleStream<Shape::kColumns> columns(operands.scale_b, tile.b_batch, tile.column,
+                                                min(operands.n - tile.column, Shape::kColumns), tile.k_begin,
+                                                operands.n);
         BlockScaleStream<Config> blocks(operands, tile);
         const int k_blocks = uniform(tile.k_blocks);
+        if constexpr (kColumnScales) wait_for_previous_grid();
 #pragma unroll 1
         for (int block = 0; block < k_blocks; ++block, ring.advance(operands.stages)) {
             auto& stage = shared.scales[ring.stage];

@@ -61,9 +61,11 @@ public:
         }
         Sum sum(shared.sum, warp, params.parts);
         float* products = reinterpret_cast<float*>(shared.stages() + params.operands.stages);
-        wait_for_previous_grid();
-        if constexpr (Config::kScaled) load_scale_products(params.operands, work, products);
         if (params.parts > 1) cute::cluster_wait();
+        if constexpr (Config::kScaled)
+            load_scale_products(params.operands, work, products);
+        else
+            wait_for_previous_grid();
         sum.push(multiply(params.operands, work, shared, products, warp));
         store(params, work, sum);
     }
@@ -100,23 +102,27 @@ private:
 
     // All of them at once, while the first tiles travel. A block past the end of K counts for nothing.
     DG_DEVICE static void load_scale_products(const Operands& operands, const Work& work, float* products) {
-        constexpr int kBatch = 8, kMathThreads = 32 * kMathWarps;
-        const uint32_t count = (work.k_end - work.k_begin) * kTokens;
+        // Each thread keeps to one token and takes every `kStep`-th block.
+        constexpr int kBatch = 8, kMathThreads = 32 * kMathWarps, kStep = kMathThreads / kTokens;
+        const int token = threadIdx.x % kTokens, first = work.k_begin + threadIdx.x / kTokens;
+        const int end = threadIdx.x < kStep * kTokens ? work.k_end : 0;
+        const int live_end = work.row + token < operands.m ? min(end, operands.k_blocks) : 0;
+        const float* from_a = operands.scale_a.at(work.batch, work.row + token, first);
+        const float* from_b = operands.scale_b.at(work.batch, work.column / 128, first);
+        float* to = products + threadIdx.x;
+        if (first < live_end) prefetch_to_l2(from_b);
+        wait_for_previous_grid();
 #pragma unroll 1
-        for (uint32_t first = threadIdx.x; first < count; first += kBatch * kMathThreads) {
+        for (int block = first; block < end; block += kBatch * kStep) {
             float of_a[kBatch] = {}, of_b[kBatch] = {};
 #pragma unroll
-            for (int j = 0; j < kBatch; ++j) {
-                const uint32_t i = first + j * kMathThreads;
-                const int row = work.row + i % kTokens, block = work.k_begin + i / kTokens;
-                if (i < count && row < operands.m && block < operands.k_blocks) {
-                    of_a[j] = *operands.scale_a.at(work.batch, row, block);
-                    of_b[j] = *operands.scale_b.at(work.batch, work.column / 128, block);
-                }
+            for (int i = 0; i < kBatch; ++i) {
+                if (block + i * kStep < live_end) of_a[i] = *from_a, of_b[i] = *from_b;
+                from_a += kStep * operands.scale_a.block_stride, from_b += kStep * operands.scale_b.block_stride;
             }
 #pragma unroll
-            for (int j = 0; j < kBatch; ++j)
-                if (first + j * kMathThreads < count) products[first + j * kMathThreads] = of_a[j] * of_b[j];
+            for (int i = 0; i < kBatch; ++i, to += kStep * kTokens)
+                if (block + i * kStep < end) *to = of_a[i] * of_b[i];
         }
         compiler_fence();
         cutlass::arch::NamedBarrier::sync(kMathThreads, 0);  // Every warp reads what the others wrote.
@@ -175,14 +181,13 @@ private:
 
     DG_DEVICE static void store(const Params& params, const Work& work, Sum& sum) {
         const int lane = lane_index();
-        sum.for_each_sum([&](int warp, int index, float4 x) {
+        sum.write(params.output, [&](int warp, int index, float4 x, auto write) {
             // From two tokens by two columns in each lane, to four neighbouring columns of one token.
             transpose_pair(x.x, x.y, 4), transpose_pair(x.z, x.w, 4);
             transpose_pair(x.x, x.z, 8), transpose_pair(x.y, x.w, 8);
             const int row = work.row + index * 8 + lane % 4 * 2 + lane / 4 % 2;
             const int column = work.column + warp * kWarpRows + (lane & 8) + lane / 16 * 4;
-            if (row < params.operands.m)
-                params.output.write(work.batch, row, column, params.output.scale_and_bias(column, x));
+            write(work.batch, row, column, x, row < params.operands.m);
         });
     }
 };

@@ -44,7 +44,7 @@ struct WideGemm {
         if (helper == kOperandLoader && cute::elect_one_sync()) {
             params.operands.b.prefetch_descriptor();
             params.operands.a.prefetch_descriptor();
-            if (params.output.route != Output::kByThreads) params.output.map.prefetch_descriptor();
+            if (params.output.has_map) params.output.map.prefetch_descriptor();
         }
         init_barriers(params, shared);
         const bool in_cluster = params.team.size() > 1;

@@ -41,6 +41,8 @@ struct alignas(64) TensorMap {
 constexpr uint64_t kEvictNormal = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 constexpr uint64_t kEvictFirst = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
+DG_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Both addresses and the size are multiples of 16 bytes.
 DG_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
     cute::SM90_BULK_COPY_G2S::copy(from, &barrier.state, to, bytes);
