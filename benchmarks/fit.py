@@ -27,6 +27,7 @@ class Shape(NamedTuple):
     m: int
     work: torch.Tensor  # [tactics, fields of `cost.Work`]
     microseconds: torch.Tensor
+    best: float  # Of all the tactics timed, shortlisted or not.
 
 
 def read(path: Path) -> Iterator[Shape]:
@@ -35,7 +36,9 @@ def read(path: Path) -> Iterator[Shape]:
         problem, times = problem_of(*record["shape"], record["dtype"]), record["microseconds"]
         timed = [tactic for tactic in dense.candidates(problem) if label(tactic) in times]
         work = torch.tensor([cost.work_of(problem, tactic) for tactic in timed], dtype=torch.float64)
-        yield Shape(record["shape"][0], work, torch.tensor([times[label(tactic)] for tactic in timed]))
+        yield Shape(
+            record["shape"][0], work, torch.tensor([times[label(tactic)] for tactic in timed]), min(times.values())
+        )
 
 
 def predict(work: torch.Tensor, rates: torch.Tensor) -> Any:
@@ -64,7 +67,7 @@ def fit(shapes: Sequence[Shape]) -> torch.Tensor:
 
 def slowdown(shape: Shape, rates: torch.Tensor) -> float:
     """The time of the model's pick over that of the best tactic."""
-    return float(shape.microseconds[predict(shape.work, rates).argmin()] / shape.microseconds.min())
+    return float(shape.microseconds[predict(shape.work, rates).argmin()] / shape.best)
 
 
 def main() -> None:

@@ -85,7 +85,7 @@ def problem_of(m: int, n: int, k: int, dtype: str) -> Problem:
 
 def contenders(problem: Problem, margin: float) -> list[Tactic]:
     """The tactics that the present model puts within a factor `margin` of the best."""
-    estimates = {tactic: cost.microseconds(cost.work_of(problem, tactic)) for tactic in dense.candidates(problem)}
+    estimates = {tactic: cost.microseconds(cost.work_of(problem, tactic)) for tactic in dense.candidates(problem, None)}
     limit = margin * min(estimates.values())
     return [tactic for tactic, estimate in estimates.items() if estimate <= limit]
 

@@ -1,4 +1,4 @@
-"""The shapes that are timed. Weights are DeepSeek-V3's."""
+"""The shapes that are timed. Weights are DeepSeek-V3's, unless a suite's name says otherwise."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 _WEIGHTS = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+# Layers of Llama 3 70B and 8B, Qwen2.5 7B and Qwen3 32B.
+_OTHER_WEIGHTS = [(10240, 8192), (4096, 14336), (4608, 3584), (3584, 18944), (5120, 8192), (1280, 8192)]
+_SMALL_EXPERTS = [(128, 4, 1536, 2048), (128, 4, 2048, 768), (8, 8, 1536, 4096), (64, 8, 4096, 1024)]  # G, M, N, K.
 _EXPERTS = [(4096, 7168), (7168, 2048)]
 _ROUTINGS = [(4, 8192), (8, 4096), (32, 256), (32, 48)]  # Groups, and their mean rows.
 _MASKED_ROUTINGS = [(6, 1024), (32, 192), (32, 20), (6, 20)]
@@ -53,8 +56,8 @@ class Case:
         return seed, [max(1, int(mean * generator.uniform(0.7, 1.3))) for _ in range(self.groups)]
 
 
-def _dense(rows: Iterable[int], kind: str = "dense") -> list[Case]:
-    return [Case(kind, m, n, k) for m in rows for n, k in _WEIGHTS]
+def _dense(rows: Iterable[int], kind: str = "dense", weights: list[tuple[int, int]] = _WEIGHTS) -> list[Case]:
+    return [Case(kind, m, n, k) for m in rows for n, k in weights]
 
 
 def _experts(kind: str, routings: Iterable[tuple[int, int]]) -> list[Case]:
@@ -69,9 +72,15 @@ SUITES = {
     "decode": _dense([1, 16, 64]),
     "mid": _dense([128, 512]),
     "large": _dense([4096]),
+    "other_decode": _dense([3, 44], weights=_OTHER_WEIGHTS),
+    "other_mid": _dense([200, 780], weights=_OTHER_WEIGHTS),
+    "other_large": _dense([2900], weights=_OTHER_WEIGHTS),
     "contiguous": _experts("contiguous", _ROUTINGS),
     "masked": _experts("masked", _MASKED_ROUTINGS),
     "ragged": _experts("ragged", _ROUTINGS),
+    "other_contiguous": [Case("contiguous", m, n, k, groups) for groups, m, n, k in _SMALL_EXPERTS],
+    "other_masked": [Case("masked", m, n, k, groups) for groups, m, n, k in _SMALL_EXPERTS],
+    "other_wgrad": [Case("wgrad", m, n, 8192) for m, n in _OTHER_WEIGHTS[1:5]],
     "wgrad": [
         *(Case("wgrad", m, n, 4096) for m, n in [(2112, 7168), (24576, 1536), (7168, 2048)]),
         *_k_grouped("k_grouped"),

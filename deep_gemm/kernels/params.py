@@ -11,6 +11,7 @@ SLAB_ROWS = 64  # Rows of one MMA.
 WARP_ROWS = 16
 SHARED_BYTES = 232448  # The most that one CTA may have.
 HALF_SHARED_BYTES = 115712  # The most that lets a second CTA sit beside it.
+THIRD_SHARED_BYTES = 76800
 MAX_STAGES = 16
 MAX_PARTS = 8  # Of K: the largest portable cluster.
 
