@@ -46,29 +46,29 @@ class Work(NamedTuple):
 
 
 RATES = Work(
-    5.6e-4,
-    4.2e-6,
-    8e-6,
-    0.6,
-    7e-8,
-    3.3e-7,
-    0.06,
-    0.06,
-    1.8e-3,
-    1e-3,
-    1.2,
-    0.01,
-    0.6,
-    0.1,
-    5e-6,
-    3e-5,
-    0.2,
-    0.4,
-    0.03,
-    4e-5,
-    2e-3,
-    8e-9,
-    2e-7,
+    tensor_clocks=5.6e-4,
+    shared_bytes=4.2e-6,
+    load_bytes=8e-6,
+    round_trips=0.6,
+    l2_bytes=7e-8,
+    memory_bytes=3.3e-7,
+    stages=0.06,
+    exposed_steps=0.06,
+    exposed_columns=1.8e-3,
+    chained_columns=1e-3,
+    launches=1.2,
+    thin_launches=0.01,
+    cold_starts=0.6,
+    tiles=0.1,
+    stored_values=5e-6,
+    last_values=3e-5,
+    pairings=0.2,
+    splits=0.4,
+    parts=0.03,
+    summed_values=4e-5,
+    crowding=2e-3,
+    l2_energy=8e-9,
+    mma_energy=2e-7,
 )
 _SHARPNESS = 8  # Of the soft maximum: limits that nearly tie get in each other's way.
 
@@ -92,7 +92,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         slabs, width, steps, exposed = columns // SLAB_ROWS, rows, 1.0, True
         stage_blocks, resident = config.stage_blocks, params.SHARED_BYTES // tactic.shared_bytes
     else:
-        slabs, width, steps = rows * columns // (SLAB_ROWS * config.step_columns), config.step_columns, 0.0
+        slabs, width = rows * columns // (SLAB_ROWS * config.step_columns), config.step_columns
         steps, exposed = slabs / config.warpgroups, config.partials == 1 and problem.format.scale_columns > 0
         stage_blocks, resident = 1, 1 + (beside and parts > 1)
     sms = problem.sms if thin or parts > 1 else tactic.grid[0]

@@ -47,7 +47,6 @@ OPERANDS = Struct.of(
     stages=INT32,
     prefetch_blocks=INT32,
     stream_b=INT32,
-    late=INT32,
 )
 OUTPUT = Struct.of(
     map=TENSOR_MAP,

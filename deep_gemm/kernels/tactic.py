@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import NamedTuple
 
 from deep_gemm.kernels import params
@@ -10,6 +11,8 @@ from deep_gemm.kernels.params import SLAB_ROWS
 from deep_gemm.kernels.problem import Problem
 from deep_gemm.kernels.thin import ThinConfig
 from deep_gemm.kernels.wide import WideConfig
+
+_PREFETCH_BYTES = 5_000_000  # About what memory can deliver in the gap between two kernels.
 
 
 class Tactic(NamedTuple):
@@ -22,9 +25,7 @@ class Tactic(NamedTuple):
     along_n: int = 1
     along_k: int = 1
     band_rows: int = 2048  # Tiles are taken down a band of this many rows, then across.
-    prefetch_blocks: int = 0
-    stream_b: bool = False
-    late: int = 0
+    stream_b: bool = False  # Each weight is read once, so the time goes into fetching them.
 
     @property
     def cluster(self) -> int:
@@ -37,6 +38,12 @@ class Tactic(NamedTuple):
             return SLAB_ROWS
         gated = isinstance(self.config, WideConfig) and self.config.epilogue == "swiglu"
         return self.config.columns // (2 if gated else self.along_m)
+
+    @property
+    def prefetch_blocks(self) -> int:
+        """Blocks of K of its weights that each CTA pulls into L2 while the previous kernel finishes."""
+        block_bytes = prod(self.grid) * self.config.columns // self.along_m * self.config.format.row_bytes
+        return max(_PREFETCH_BYTES // block_bytes, 1) if self.stream_b else 0
 
     def __str__(self) -> str:
         return (

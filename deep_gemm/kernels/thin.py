@@ -20,12 +20,11 @@ class ThinConfig:
     rows: int  # Tokens.
     columns: int
     format: Format = FP8
-    x_blocks: int = 0
 
     @cached_property
     def stage_blocks(self) -> int:
         """Blocks of K in a stage. Two halve the barrier traffic, where registers and shared memory allow."""
-        return self.x_blocks or (2 if self.rows <= 32 else 1)
+        return 2 if self.rows <= 32 else 1
 
     @cached_property
     def stage_bytes(self) -> int:

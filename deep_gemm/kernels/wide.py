@@ -43,10 +43,6 @@ class WideConfig:
     epilogue: Epilogue = "packed"
     scheduler: Scheduler = "dense"
     name: str = ""
-    x_unroll: int = 0
-    x_held: int = 0
-    x_store: int = 0
-    x_partials: int = 0
 
     @cached_property
     def warpgroups(self) -> int:
@@ -72,23 +68,22 @@ class WideConfig:
     def partials(self) -> int:
         """Two let a product be promoted under the next MMA."""
         scales = self.step_columns // 2 if self.format.scale_columns == 1 else 4 * self._runs
-        return self.x_partials or (2 if self._spare_registers >= self.step_columns // 2 + scales + 20 else 1)
+        return 2 if self._spare_registers >= self.step_columns // 2 + scales + 20 else 1
 
     @cached_property
     def held_columns(self) -> int:
         """Columns whose scales stay in registers during the MMA."""
-        return self.x_held or min(self.step_columns, max(self._spare_registers - 24, 2) // 2 * 8)
+        return min(self.step_columns, max(self._spare_registers - 26, 2) // 2 * 8)
 
     @cached_property
     def unroll(self) -> int:
-        return self.x_unroll or (5 if self.partials == 2 or self.warpgroups == 2 else 2)
+        """Blocks of K in one turn of the main loop. A third warpgroup hides what a shorter turn costs."""
+        return 5 if self.partials == 2 or self.warpgroups == 2 else 2
 
     @cached_property
     def store_columns(self) -> int:
         """Columns that a warp stages at a time."""
-        return self.x_store or (
-            self.step_columns if self.step_columns < 256 else 128 if self.epilogue == "packed" else 64
-        )
+        return self.step_columns if self.step_columns < 256 else 128 if self.epilogue == "packed" else 64
 
     @cached_property
     def store_box_bytes(self) -> int:

@@ -103,7 +103,6 @@ def plan_gemm(gemm: Gemm, tactic: Tactic, more: Values | None = None) -> Plan:
         "operands.stages": tactic.stages,
         "operands.prefetch_blocks": tactic.prefetch_blocks,
         "operands.stream_b": tactic.stream_b,
-        "operands.late": tactic.late,
         "output.columns": n,
         "output.alpha": ALPHA,
         "output.route": gemm.route(),

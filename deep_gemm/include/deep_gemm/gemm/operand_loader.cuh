@@ -26,8 +26,7 @@ public:
             if (tile.rows == Tile::kNoMore) break;
             load(tile);
         }
-        wait_for_previous_grid();
-        allow_next_grid();
+        wait_for_previous_grid();  // Even with no tile, or the next grid could overtake the one before this.
 
         // The peer's warps still arrive on this CTA's barriers, which must exist until they have.
         if (!share_a_ && !share_b_) return;
@@ -78,7 +77,7 @@ private:
         }
         const int bytes = (round_up<uint32_t>(tile.rows, params_.box_rows) + Shape::kColumns) * Config::kRowBytes;
         wait_for_previous_grid();  // As late as can be, so that the first load follows at once.
-        if (!operands_.late) allow_next_grid();
+        allow_next_grid();
 #pragma unroll 1
         for (const int end = block + tile.k_blocks; block < end; ++block, ring_.advance(operands_.stages)) {
             auto& stage = shared_.tiles()[ring_.stage];

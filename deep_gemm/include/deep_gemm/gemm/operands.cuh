@@ -29,7 +29,6 @@ struct Operands {
     int stages;           // Buffers between the loads and the MMAs.
     int prefetch_blocks;  // Blocks of K of `b` that a CTA pulls into L2 while the previous grid finishes.
     int stream_b;         // Nonzero if `b` is read only once, so that L2 may drop it first.
-    int late;
 
     DG_DEVICE uint64_t b_policy() const { return stream_b ? kEvictFirst : kEvictNormal; }
 };

@@ -82,7 +82,7 @@ private:
         for (int block = work.k_begin; block < min(work.k_end, work.k_begin + operands.prefetch_blocks); ++block)
             operands.b.prefetch(block * kBlockK, work.column, work.batch);
         wait_for_previous_grid();
-        if (!operands.late) allow_next_grid();
+        allow_next_grid();
         RingCursor ring;
 #pragma unroll 1
         for (int block = work.k_begin; block < work.k_end; block += kBlocks, ring.advance(operands.stages)) {
@@ -97,7 +97,6 @@ private:
             for (int i = 0; i < kBlocks; ++i)
                 operands.a.load(stage.a[i], full, (block + i) * kBlockK, work.row, work.batch, kEvictNormal);
         }
-        if (operands.late) allow_next_grid();
     }
 
     // All of them at once, while the first tiles travel. A block past the end of K counts for nothing.
