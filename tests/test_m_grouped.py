@@ -126,10 +126,10 @@ def test_first_row_id_decides_for_its_block(device):
     case.run()
 
 
-def test_row_ids_after_a_hole_are_padding(device):
+def test_another_groups_ids_after_the_live_rows_are_padding(device):
     case = Contiguous(device, "row_ids", [20, 70], 136, 256)
-    case.routing[21:128] = 0
-    case.routing[200:256] = 1
+    case.routing[20:128] = 1
+    case.routing[200:256] = 0
     case.run()
 
 

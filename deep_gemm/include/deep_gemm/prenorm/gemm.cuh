@@ -54,6 +54,8 @@ public:
 
         if (warp == kMathWarps) {
             if (cute::elect_one_sync()) load(params, shared);
+            __syncwarp();
+            if (problem.parts.value > 1) cute::cluster_wait();
             return;
         }
         if (problem.parts.value > 1) cute::cluster_wait();
