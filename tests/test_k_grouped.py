@@ -78,6 +78,19 @@ def test_model_experts(form):
     KGrouped("cuda", form, [2048, 1408, 0, 2688], 4096, 2048).run()
 
 
+@pytest.mark.gpu
+@pytest.mark.heavy
+def test_repeats_under_load():
+    """If a stage's scales can be overwritten while a warp still reads them, about one such call in 200 is wrong."""
+    case = KGrouped("cuda", "nt", [2048] * 8, 7168, 2048).lay_out(scale_a="column_aligned", scale_b="column_aligned")
+    expected, differing = case.run(), 0
+    for _ in range(1000):
+        case.reset()
+        case.launch()
+        differing += (case.d != expected).any()
+    assert differing == 0
+
+
 @pytest.mark.parametrize("block_k", [32, 128])
 @pytest.mark.parametrize("alignment", [16, 32, 128, 192])
 def test_tn_groups_each_start_a_row_of_scales(device, alignment, block_k):

@@ -41,7 +41,7 @@ def assert_runnable(problem, tactic):
     assert tactic.grid[0] % tactic.cluster == 0
     assert tactic.cluster <= params.MAX_PARTS
     assert max(tactic.grid[1:], default=1) < 2**16
-    assert tactic.box_rows % 8 == tactic.box_columns % 8 == 0
+    assert tactic.box_rows % 8 == tactic.tail_box_rows % 8 == tactic.box_columns % 8 == 0
     assert problem.may_split_k or tactic.along_k == 1
     if not problem.all_sms:
         assert tactic.grid[0] * (tactic.grid[1] * tactic.grid[2] if len(tactic.grid) > 1 else 1) <= problem.sms
@@ -82,7 +82,7 @@ def test_grouped_choice(config):
 def test_a_bucket_holds_its_m_and_wastes_little():
     for m in [*range(1, 5000), 2**20 + 1, 2**29 - 1]:
         assert m <= bucket(m) == bucket(bucket(m)) < m + max(64, m / 16)
-    assert len(list(catalog.buckets(16384))) < 150
+    assert len(list(catalog.buckets(16384))) < 200
 
 
 def test_the_dense_fp8_kernels_are_a_small_set():

@@ -211,12 +211,11 @@ def test_fake_results_match_real_ones():
 
 
 _SPREAD = [kernels.dense_config(64, 128).spec, kernels.paged_config(64, 128, 8).spec]
-_NARROW = [kernels.dense_config(16, 32).spec, kernels.paged_config(32, 64, 1).spec]
 
 
 @pytest.mark.parametrize(
     "spec",
-    [pytest.param(s, id=s.name, marks=() if s in _SPREAD else pytest.mark.slow) for s in kernels.all_specs() + _NARROW],
+    [pytest.param(s, id=s.name, marks=() if s in _SPREAD else pytest.mark.slow) for s in kernels.all_specs()],
 )
 def test_kernels_compile_with_no_spill_and_no_serialised_mma(spec):
     log = jit.compile_spec(spec).log

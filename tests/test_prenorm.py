@@ -204,7 +204,7 @@ def test_kernels_compile_without_spills(spec):
 @pytest.mark.parametrize("config", kernels.CONFIGS, ids=lambda config: config.spec.name)
 def test_every_kernel(config, parts):
     """With one part, five CTAs walk over many tiles. With eight, some get no block. The shortest ring laps often."""
-    tuning = kernels.PrenormTuning(config, parts, stages=max(2, config.turns), prefetch_blocks=2)
+    tuning = kernels.PrenormTuning(config, parts, stages=max(2, config.turns))
     settings.set_num_sms(5 if parts == 1 else 0)
     settings.forget_plans()
     try:

@@ -64,6 +64,8 @@ def test_wide(config, force):
         with sm_budget(4):  # So that each CTA takes several tiles.
             dense_case(config, m, n, 5008, values="integer").lay_out(**aligned).run()
             dense_case(config, m, n, 128, bias=torch.float32, **extras).run()
+            for rows in (3 * config.rows - 5, 3 * config.rows):  # The last tile needs no shorter box.
+                dense_case(config, rows, n, 384, values="integer").run()
 
 
 @named(grouped.M_GROUPED, "packed", "general")
@@ -72,8 +74,8 @@ def test_m_grouped(config, force):
     operands = config.format.dtype
     weights = {"b": "column_aligned"} if config.format.transposed_b else {}
     scales = {"scale_a": "column_aligned"} if operands == "fp8" else {}
-    for along_n, box_rows in [(1, 32), (2, 64)]:
-        chosen = grouped.m_grouped_tactic(config, 6, along_n, box_rows, False)
+    for along_n in (1, 2):
+        chosen = grouped.m_grouped_tactic(config, 6, along_n, False)
         force(grouped, "choose_m_grouped", lambda *_, chosen=chosen: chosen)
         for form in ("row_ids", "ragged"):
             Contiguous("cuda", form, sizes, n, 1552, operands=operands).lay_out(**weights, **scales).run()

@@ -17,7 +17,8 @@ from deep_gemm.kernels.wide import Epilogue, WideConfig, tiles
 _TRANSPOSED = BF16_NN, BF16_TN, BF16_TT
 
 THIN = (
-    *(ThinConfig(rows, columns) for rows in (8, 16, 32, 48, 64) for columns in (64, 128)),
+    *(ThinConfig(rows, 64) for rows in (8, 16, 32, 48, 64)),
+    *(ThinConfig(rows, 128) for rows in (8, 16)),
     *(ThinConfig(rows, 64, BF16) for rows in (8, 16, 32, 64)),
 )
 WIDE = (
@@ -26,19 +27,19 @@ WIDE = (
         "packed",
         {
             64: (16, 32, 48, 64, 80, 96, 112, 128),
-            128: (32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256),
-            192: (64, 96, 112, 128),
-            256: (96, 112, 128),
+            128: (64, 80, 96, 128, 144, 160, 176, 192, 256),
+            192: (96, 128),
+            256: (112, 128),
         },
     ),
-    *tiles(FP8, "split", {64: (64, 128), 128: (64, 128)}),
+    *tiles(FP8, "split", {64: (64, 96), 128: (96, 128)}),
     *tiles(FP8, "general", {64: (64,), 128: (128,), 192: (128,)}),
     *tiles(FP8, "swiglu", {64: (256,), 128: (256,)}),
     *tiles(FP8_PER_COLUMN, "packed", {64: (64,), 128: (128,), 192: (128,)}),
     *tiles(FP8_PER_COLUMN, "general", {64: (64,), 128: (128,), 192: (128,)}),
     *tiles(FP8_FINE, "packed", {64: (64,), 128: (256,)}),
     *tiles(FP8_FINE, "general", {128: (128,)}),
-    *tiles(BF16, "packed", {64: (16, 32, 64, 128), 128: (64, 80, 128, 144, 176, 192, 224, 256)}),
+    *tiles(BF16, "packed", {64: (16, 32, 64, 128), 128: (64, 80, 128, 144, 160, 176, 192, 224, 256)}),
     *tiles(BF16, "general", {64: (64,), 128: (256,)}),
     *(config for order in _TRANSPOSED for config in tiles(order, "packed", {64: (64, 128), 128: (128, 256)})),
     *(config for order in _TRANSPOSED for config in tiles(order, "general", {64: (64,), 128: (256,)})),
@@ -91,19 +92,21 @@ def _persistent(problem: Problem, shortlist: int | None) -> Iterator[Tactic]:
         return ceil_div(_tiles(problem, config), problem.sms) * (config.rows * config.columns + 40 * load)
 
     configs = [c for c in _family(problem.format, problem.epilogue) if c.columns % problem.column_multiple == 0]
-    configs = [config for config in configs if config.rows < problem.m + SLAB_ROWS] or configs
+    # The tallest tiles save reads of the weights where there are few rows. With many, their slower stores count more.
+    tallest = problem.m + SLAB_ROWS - 1 if problem.m <= 1024 else 192
+    configs = [config for config in configs if config.rows <= tallest] or configs
     for config in sorted(configs, key=promise)[:shortlist]:
         yield from _at_each_depth(problem, config, (1, 1, 1))
-        if problem.sms > 1 and problem.m > config.rows:
+        if problem.may_pair and problem.m > config.rows:
             yield from _at_each_depth(problem, config, (2, 1, 1))
-        if problem.sms > 1 and problem.n > config.columns:
+        if problem.may_pair and problem.n > config.columns and problem.m > min(problem.n, 1024):  # Or `a` is small.
             yield from _at_each_depth(problem, config, (1, 2, 1))
 
 
 def _at_each_depth(problem: Problem, config: WideConfig, team: tuple[int, int, int]) -> Iterator[Tactic]:
     """With all the stages that fit and, if registers allow, with few enough that the next launch fits beside it."""
     yield tactic.persistent(problem, config, team)
-    if config.warpgroups == 1 and config.fixed_bytes + 3 * config.stage_bytes <= params.HALF_SHARED_BYTES:
+    if config.warpgroups == 1 and config.fixed_bytes + 4 * config.stage_bytes <= params.HALF_SHARED_BYTES:
         yield tactic.persistent(problem, config, team, params.HALF_SHARED_BYTES)
 
 

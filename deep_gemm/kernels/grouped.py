@@ -12,7 +12,7 @@ from deep_gemm.kernels.tactic import Tactic
 from deep_gemm.kernels.wide import WideConfig, tiles
 
 M_GROUPED = (
-    *tiles(FP8, "packed", {64: (64, 128), 128: (128,), 256: (128,)}, "m_grouped"),
+    *tiles(FP8, "packed", {64: (64, 128), 128: (128,), 192: (128,), 256: (128,)}, "m_grouped"),
     *tiles(FP8, "general", {64: (64,), 128: (128,)}, "m_grouped"),
     *tiles(FP8, "swiglu", {64: (256,), 128: (256,)}, "m_grouped"),
     *tiles(BF16, "packed", {64: (128,), 128: (256,), 256: (128,)}, "m_grouped"),
@@ -26,6 +26,8 @@ K_GROUPED = (
     *tiles(BF16_TN, "packed", {128: (256,)}, "k_grouped"),
     *tiles(BF16_TN, "general", {128: (256,)}, "k_grouped"),
 )
+
+_STREAMING_OUTPUT_BYTES = 12 << 20  # A larger output would crowd evict-first weights out of L2 before their use.
 
 GROUP_MAPS = KernelSpec(
     name="write_group_maps",
@@ -52,13 +54,12 @@ def suitable(configs: tuple[WideConfig, ...], problem: Problem) -> list[WideConf
     return [config for config in configs if (config.format, config.epilogue) == (problem.format, problem.epilogue)]
 
 
-def m_grouped_tactic(
-    config: WideConfig, sms: int, along_n: int, box_rows: int, stream_b: bool, room: int = params.SHARED_BYTES
-) -> Tactic:
-    stages = min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages)
-    shared_bytes = config.fixed_bytes + stages * config.stage_bytes
+def m_grouped_tactic(config: WideConfig, sms: int, along_n: int, stream_b: bool) -> Tactic:
+    """A tile's rows come in at most four boxes, of which the dead ones stay out."""
+    shared_bytes = config.fixed_bytes + config.max_stages * config.stage_bytes
+    grid, box_rows = (sms // along_n * along_n,), config.rows // 4 if config.rows <= 128 else params.SLAB_ROWS
     return Tactic(
-        config, (sms // along_n * along_n,), stages, shared_bytes, box_rows, along_n=along_n, stream_b=stream_b
+        config, grid, config.max_stages, shared_bytes, box_rows, 1, along_n, band_rows=1024, stream_b=stream_b
     )
 
 
@@ -72,13 +73,24 @@ def expected_rows(kind: params.LayoutKind, groups: int, rows: int, alignment: in
 def choose_m_grouped(problem: Problem, columns: int = 0) -> Tactic:
     """`problem.m` is a group's expected size, and `columns` fixes the tile's width. All give the same bits."""
     options = [config for config in suitable(M_GROUPED, problem) if columns in (0, config.columns)]
-    wanted = 64 if problem.m <= 40 else 128 if problem.m <= 100 else 256
-    config = min(options, key=lambda config: (abs(config.rows - wanted), -config.columns))
-    along_n = 2 if config.rows > 64 and problem.sms > 1 and ceil_div(problem.n, config.columns) % 2 == 0 else 1
-    return m_grouped_tactic(config, problem.sms, along_n, 32 if problem.m <= 24 else 64, problem.m <= 128)
+    rows, few_tiles = _tile_rows(problem), problem.batches * ceil_div(problem.n, 128) < 3 * problem.sms
+    config = min(options, key=lambda config: (abs(config.rows - rows), config.columns * (1 if few_tiles else -1)))
+    along_n = 2 if config.rows > 64 and problem.may_pair and ceil_div(problem.n, config.columns) % 2 == 0 else 1
+    stream_b = problem.m <= config.rows and 2 * problem.batches * problem.m * problem.n <= _STREAMING_OUTPUT_BYTES
+    return m_grouped_tactic(config, problem.sms, along_n, stream_b)
+
+
+def _tile_rows(problem: Problem) -> int:
+    """A tile that holds a whole group reads its weights once. Big groups take the tile with the best main loop."""
+    if problem.m <= 100:
+        return 64 if problem.m <= 48 else 128
+    if problem.format.dtype == "bf16":
+        return 256 if problem.m <= 320 else 128
+    # With a long K, the tiles of one group drift so far apart that each reads the weights from memory.
+    return 256 if problem.m <= (320 if problem.k_blocks >= 32 else 224) else 192
 
 
 def choose_k_grouped(problem: Problem) -> Tactic:
     (config,) = suitable(K_GROUPED, problem)
-    paired = problem.sms > 1 and ceil_div(problem.n, config.columns) % 2 == 0
+    paired = problem.may_pair and ceil_div(problem.n, config.columns) % 2 == 0
     return tactic.persistent(problem, config, (1, 1 + paired, 1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 from deep_gemm.jit.layout import INT32, INT64, POINTER, TENSOR_MAP, Struct
 from deep_gemm.jit.spec import KernelSpec
@@ -17,9 +18,8 @@ TILE_KEYS = 64
 CLEANERS = 3  # The warps of a CTA that are free to write -inf.
 
 _MAX_ROWS = 4  # Of a warpgroup: one for each lane of a quad.
-_MAX_STAGES = 24
+_STAGES = 8  # Tiles of keys. More in flight only let some SMs run ahead of the others.
 _QUERY_STAGES = 2
-_SM_BYTES, _RESERVED_BYTES = 228 << 10, 1024  # Shared memory of an SM, and what the system takes for each CTA.
 
 _DENSE = Struct.of(starts=POINTER, ends=POINTER, count=INT32, window=INT32)
 _PAGED = Struct.of(
@@ -45,29 +45,20 @@ class LogitsConfig:
     rows: int  # Queries of one warpgroup: 1, 2 or 4.
     team_size: int  # Warpgroups that multiply the same keys by different queries.
     teams: int  # They take tiles of keys in turn.
-    max_stages: int = _MAX_STAGES
-    ctas_per_sm: int = 1  # How many must fit. A grid has one for each SM, so a second belongs to the next launch.
-    evict_early: bool = True
-    abs_relu: bool = False
 
     @property
     def block_rows(self) -> int:
         return self.rows * self.team_size
 
-    @cached_property
-    def stages(self) -> int:
-        """Tiles of keys in shared memory: as many as fit."""
-        room = _SM_BYTES // self.ctas_per_sm - _RESERVED_BYTES
-        return max(n for n in range(self.teams, self.max_stages + 1, self.teams) if self._shared_bytes(n) <= room)
-
     @property
     def _warps(self) -> int:
         return 4 * (self.team_size * self.teams + 1)
 
-    def _shared_bytes(self, stages: int) -> int:
+    @property
+    def _shared_bytes(self) -> int:
         vector, barriers, job = self.head_dim + 4, 16, 12 * (1 + self.block_rows)
         queries = self.block_rows * self.heads * vector + barriers + job
-        return align(stages * (TILE_KEYS * vector + barriers) + _QUERY_STAGES * queries + 4 * self._warps, 1024)
+        return align(_STAGES * (TILE_KEYS * vector + barriers) + _QUERY_STAGES * queries + 4 * self._warps, 1024)
 
     @cached_property
     def spec(self) -> KernelSpec:
@@ -78,15 +69,13 @@ class LogitsConfig:
             headers=("deep_gemm/logits/kernel.cuh",),
             template="logits::MqaLogits",
             config=(
-                ("Keys", f"logits::PagedKeys<{int(self.evict_early)}>" if self.paged else "logits::DenseKeys"),
+                ("Keys", "logits::PagedKeys" if self.paged else "logits::DenseKeys"),
                 ("kHeads", self.heads),
                 ("kHeadDim", self.head_dim),
                 ("kRows", self.rows),
                 ("kTeamSize", self.team_size),
                 ("kTeams", self.teams),
-                ("kStages", self.stages),
-                ("kAbsRelu", self.abs_relu),
-                ("kMinBlocks", self.ctas_per_sm),
+                ("kStages", _STAGES),
             ),
             params=Struct.of(
                 **dict.fromkeys(("queries", "weights", "keys", "scales"), TENSOR_MAP),
@@ -97,7 +86,7 @@ class LogitsConfig:
                 cleaners=INT32,
             ),
             threads=32 * self._warps,
-            shared_bytes=self._shared_bytes(self.stages),
+            shared_bytes=self._shared_bytes,
         )
 
 
@@ -116,7 +105,7 @@ def paged_config(heads: int, head_dim: int, next_n: int) -> LogitsConfig:
 
 
 def all_specs() -> list[KernelSpec]:
-    """Every kernel for heads of 128, the size that models use. Narrower heads compile on first use."""
-    configs = [dense_config(heads, 128) for heads in HEADS]
-    configs += [paged_config(heads, 128, next_n) for heads in HEADS for next_n in range(1, MAX_NEXT_N + 1)]
+    shapes = list(product(HEADS, HEAD_DIMS))
+    configs = [dense_config(*shape) for shape in shapes]
+    configs += [paged_config(*shape, next_n) for shape in shapes for next_n in range(1, MAX_NEXT_N + 1)]
     return [config.spec for config in dict.fromkeys(configs)]

@@ -41,11 +41,11 @@ OPERANDS = Struct.of(
     b=TENSOR_MAP,
     scale_a=_SCALES,
     scale_b=_SCALES,
+    head_start=Struct.of(b=POINTER, row_stride=INT64, batch_stride=INT64, row_bytes=INT32, bytes=INT32),
     m=INT32,
     n=INT32,
     k_blocks=INT32,
     stages=INT32,
-    prefetch_blocks=INT32,
     stream_b=INT32,
 )
 OUTPUT = Struct.of(

@@ -17,11 +17,12 @@ _FRAGMENT = 128  # Floats: four in each lane.
 _INVARIANT_TURNS = 1
 
 # Rough rates in bytes a microsecond, which only rank the candidates.
-_SM_RATE = 50e3
+_SM_RATE = 60e3
 _L2_RATE = 5e6
 _MEMORY_RATE = 3.5e6
-_SUM_RATE = 20e3  # At which a CTA adds up its results and passes them on.
-_CLUSTER_MICROSECONDS = 0.4
+_SUM_RATE = 10e3  # At which a CTA adds up its results and passes them on.
+_CLUSTER_MICROSECONDS = 0.2
+_STAGE_MICROSECONDS = 0.015
 _L2_BYTES = 32 << 20  # An `a` above this will not be in the L2 for its next reader anyway.
 
 _DIVISOR = Struct.of(value=INT32, shift=INT32, multiplier=INT64)
@@ -34,7 +35,7 @@ _PROBLEM = Struct.of(
     **dict.fromkeys(("column_tiles", "splits", "parts"), _DIVISOR),
     **dict.fromkeys(("m", "n", "tiles", "split_blocks", "long_splits"), INT32),
 )
-_PARAMS = Struct.of(problem=_PROBLEM, stages=INT32, prefetch_blocks=INT32, stream_a=INT32, late=INT32)
+_PARAMS = Struct.of(problem=_PROBLEM, stages=INT32, stream_a=INT32)
 
 
 def divisor(name: str, value: int) -> dict[str, int]:
@@ -110,9 +111,7 @@ class PrenormTuning:
     config: PrenormConfig
     parts: int  # CTAs that divide a split. Above 1, all the tiles' clusters must fit the SM budget at once.
     stages: int
-    prefetch_blocks: int = 0  # Of `b`, into the L2 while the previous kernel still runs.
     stream_a: bool = False  # Whether `a` is the first thing that the L2 evicts.
-    late: bool = False  # Whether the next kernel may start only once this one's last load is under way.
 
 
 def covering_rows(m: int) -> int:
@@ -127,7 +126,7 @@ def choose(m: int, n: int, k: int, splits: int, sms: int, batch_invariant: bool)
     def microseconds(candidate: tuple[PrenormConfig, int]) -> float:
         config, parts = candidate
         tiles = config.tiles(m, n, splits)
-        per_sm = ceil_div(tiles, sms) * ceil_div(blocks, parts) * config.stage_bytes / _SM_RATE
+        per_sm = ceil_div(tiles, sms) * ceil_div(blocks, parts) * (config.stage_bytes / _SM_RATE + _STAGE_MICROSECONDS)
         loading = max(per_sm, tiles * blocks * config.stage_bytes / _L2_RATE, k * (2 * m + 4 * n) / _MEMORY_RATE)
         summing = 4 * config.sum_floats / _SUM_RATE
         return loading + summing + (summing + _CLUSTER_MICROSECONDS * math.sqrt(parts)) * (parts > 1)

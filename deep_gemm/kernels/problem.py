@@ -26,10 +26,15 @@ class Problem(NamedTuple):
     def k_blocks(self) -> int:
         return ceil_div(self.k, self.format.block_k)
 
+    @property
+    def may_pair(self) -> bool:
+        """Whether two CTAs may share loads. With a scale for each column, L2 is so idle that it only slows them."""
+        return self.sms > 1 and self.format.scale_columns != 1
+
 
 def bucket(m: int) -> int:
     """The largest M that shares its plan with `m`."""
-    if m <= SLAB_ROWS:
+    if m <= 512:
         return 8 if m <= 8 else (m + 15) & -16
-    step = max(SLAB_ROWS, 1 << (m - 1).bit_length() >> 6)
+    step = max(32 if m <= 1024 else SLAB_ROWS, 1 << (m - 1).bit_length() >> 6)
     return (m + step - 1) & -step

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from deep_gemm.jit.layout import INT32, INT64, POINTER, Struct
 from deep_gemm.jit.spec import KernelSpec
 from deep_gemm.kernels.tiles import DESTINATION, SOURCE, TILE_COUNTS, TILE_SIZE, patches_across, tile_threads
@@ -26,29 +24,19 @@ _PARAMS = Struct.of(source=SOURCE, tile_counts=TILE_COUNTS, straight=_OUTPUT, tr
 _ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 
 
-@dataclass(frozen=True)
-class QuantizeConfig:
-    element: str  # "bf16", "fp16" or "fp32".
-    threads_per_sm: int = 1024  # Sets the register budget.
-    band_tiles: int = 1
-
-    def spec(self) -> KernelSpec:
-        element_bytes = _ELEMENT_BYTES[self.element]
-        threads = tile_threads(element_bytes)
-        return KernelSpec(
-            name=f"cast_{self.element}_to_fp8",
-            headers=("deep_gemm/layout/quantize.cuh",),
-            template="layout::Quantize",
-            config=(
-                ("Words", f"layout::{self.element.capitalize()}Words"),
-                ("kMinBlocks", self.threads_per_sm // threads),
-                ("kBandTiles", self.band_tiles),
-            ),
-            params=_PARAMS,
-            threads=threads,
-            shared_bytes=TILE_SIZE * TILE_SIZE + patches_across(element_bytes) * (TILE_SIZE + 4) * 4,
-        )
+def spec(element: str) -> KernelSpec:
+    """`element` is "bf16", "fp16" or "fp32"."""
+    element_bytes = _ELEMENT_BYTES[element]
+    return KernelSpec(
+        name=f"cast_{element}_to_fp8",
+        headers=("deep_gemm/layout/quantize.cuh",),
+        template="layout::Quantize",
+        config=(("Words", f"layout::{element.capitalize()}Words"),),
+        params=_PARAMS,
+        threads=tile_threads(element_bytes),
+        shared_bytes=TILE_SIZE * TILE_SIZE + patches_across(element_bytes) * (TILE_SIZE + 4) * 4,
+    )
 
 
 def all_specs() -> list[KernelSpec]:
-    return [QuantizeConfig(element).spec() for element in _ELEMENT_BYTES]
+    return [spec(element) for element in _ELEMENT_BYTES]

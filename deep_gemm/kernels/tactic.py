@@ -12,7 +12,7 @@ from deep_gemm.kernels.problem import Problem
 from deep_gemm.kernels.thin import ThinConfig
 from deep_gemm.kernels.wide import WideConfig
 
-_PREFETCH_BYTES = 5_000_000  # About what memory can deliver in the gap between two kernels.
+_HEAD_START_BYTES = 4_500_000  # About what memory can deliver in the gap between two kernels.
 
 
 class Tactic(NamedTuple):
@@ -26,6 +26,7 @@ class Tactic(NamedTuple):
     along_k: int = 1
     band_rows: int = 2048  # Tiles are taken down a band of this many rows, then across.
     stream_b: bool = False  # Each weight is read once, so the time goes into fetching them.
+    tail_box_rows: int = 0  # Replaces `box_rows` in a last tile that is no taller, if it is not 0.
 
     @property
     def cluster(self) -> int:
@@ -40,10 +41,10 @@ class Tactic(NamedTuple):
         return self.config.columns // (2 if gated else self.along_m)
 
     @property
-    def prefetch_blocks(self) -> int:
-        """Blocks of K of its weights that each CTA pulls into L2 while the previous kernel finishes."""
-        block_bytes = prod(self.grid) * self.config.columns // self.along_m * self.config.format.row_bytes
-        return max(_PREFETCH_BYTES // block_bytes, 1) if self.stream_b else 0
+    def head_start_blocks(self) -> int:
+        """Blocks of K of its weights that each CTA pulls into L2 while it sets up and the previous kernel finishes."""
+        block_bytes = prod(self.grid) * self.config.columns * self.config.format.row_bytes
+        return 0 if self.config.format.transposed_b else max(_HEAD_START_BYTES // block_bytes, 1)
 
     def __str__(self) -> str:
         return (
@@ -73,6 +74,12 @@ def persistent(
     waves = 1 if along_k > 1 else ceil_div(tiles, problem.sms // cluster)
     clusters = ceil_div(tiles, waves)  # No more than that many waves need: idle SMs save power.
     stages = min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages)
-    box_rows = SLAB_ROWS if config.format.transposed_a else min(config.rows, align(problem.m, 16)) // along_n
+    box_rows, tail = min(config.rows, align(problem.m, 16)) // along_n, 0
+    if config.format.transposed_a:
+        box_rows = SLAB_ROWS
+    elif config.scheduler == "dense" and config.rows < problem.m < rows * along_m * config.rows:
+        tail = align(problem.m % config.rows or 1, 16) // along_n
     shared_bytes = config.fixed_bytes + stages * config.stage_bytes
-    return Tactic(config, (clusters * cluster,), stages, shared_bytes, box_rows, *team, stream_b=rows == 1)
+    return Tactic(
+        config, (clusters * cluster,), stages, shared_bytes, box_rows, *team, stream_b=rows == 1, tail_box_rows=tail
+    )

@@ -7,7 +7,7 @@ from functools import cached_property
 from math import gcd
 from typing import Literal
 
-from deep_gemm.jit.layout import INT32, POINTER, Struct
+from deep_gemm.jit.layout import INT32, POINTER, TENSOR_MAP, Struct
 from deep_gemm.jit.spec import KernelSpec
 from deep_gemm.kernels import params
 from deep_gemm.kernels.arithmetic import align
@@ -77,13 +77,18 @@ class WideConfig:
 
     @cached_property
     def unroll(self) -> int:
-        """Blocks of K in one turn of the main loop. A third warpgroup hides what a shorter turn costs."""
-        return 5 if self.partials == 2 or self.warpgroups == 2 else 2
+        """Blocks of K in one turn of the main loop. With two partials the tensor cores run dry after each turn."""
+        if self.format.scale_columns == 1:
+            return 5 if self.partials == 2 else 1  # Longer turns leave too few registers for the scales.
+        return 11 if self.partials == 2 and self.rows * self.columns >= 64 * 128 else 5
 
     @cached_property
     def store_columns(self) -> int:
-        """Columns that a warp stages at a time."""
-        return self.step_columns if self.step_columns < 256 else 128 if self.epilogue == "packed" else 64
+        """Columns that a warp stages at a time: a whole step, unless that would cost a big tile its fourth stage."""
+        if self.step_columns == 256:
+            return 128 if self.epilogue == "packed" else 64
+        tall = self.rows >= (256 if self.epilogue == "packed" else 192)
+        return 64 if tall and self.columns == 128 and self.format.scale_columns else self.step_columns
 
     @cached_property
     def store_box_bytes(self) -> int:
@@ -146,10 +151,12 @@ class WideConfig:
             params=Struct.of(
                 operands=params.OPERANDS,
                 output=params.OUTPUT,
+                tail=TENSOR_MAP,
                 scheduler=scheduler_params,
                 team=params.TEAMWORK,
                 box_rows=INT32,
                 box_columns=INT32,
+                tail_box_rows=INT32,
                 band_tiles=INT32,
             ),
             threads=128 * (self.warpgroups + 1),

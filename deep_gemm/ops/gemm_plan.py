@@ -101,7 +101,11 @@ def plan_gemm(gemm: Gemm, tactic: Tactic, more: Values | None = None) -> Plan:
         "operands.n": n,
         "operands.k_blocks": ceil_div(k, config.format.block_k),
         "operands.stages": tactic.stages,
-        "operands.prefetch_blocks": tactic.prefetch_blocks,
+        "operands.head_start.b": B,
+        "operands.head_start.row_stride": b.stride(-2) * b.element_size(),
+        "operands.head_start.batch_stride": _batch_stride(b) * b.element_size(),
+        "operands.head_start.row_bytes": k * b.element_size(),
+        "operands.head_start.bytes": tactic.head_start_blocks * config.format.row_bytes,
         "operands.stream_b": tactic.stream_b,
         "output.columns": n,
         "output.alpha": ALPHA,
@@ -153,15 +157,18 @@ def scale_values(path: str, x: Tensor | None, address: Arg) -> Values:
 
 
 def _wide_values(gemm: Gemm, tactic: Tactic, config: WideConfig) -> Values:
-    values: dict[str, int | TensorMap] = {
+    values: dict[str, int | float | Arg | TensorMap] = {
         "team.along_m": tactic.along_m,
         "team.along_n": tactic.along_n,
         "team.along_k": tactic.along_k,
         "box_rows": tactic.box_rows,
         "box_columns": tactic.box_columns,
+        "tail_box_rows": tactic.tail_box_rows,
         "band_tiles": ceil_div(tactic.band_rows, config.rows * tactic.along_m),
     }
     d, route, box_bytes = gemm.d, gemm.route(), config.store_box_bytes
+    if tactic.tail_box_rows:
+        values["tail"] = operand_maps("", gemm, tactic._replace(box_rows=tactic.tail_box_rows))["a"]
     if config.scheduler == "dense":
         values["scheduler.batches"] = d.shape[:-2].numel()
     if route != Route.BY_THREADS and (config.epilogue, d.element_size()) in (("packed", 2), ("general", 4)):

@@ -141,7 +141,7 @@ def _plan(index: int, tuning: PrenormTuning, n: int, k: int, splits: int, sms: i
         **kernels.divisor("parts", parts),
     }
     values = {f"problem.{name}": value for name, value in problem.items()}
-    values |= {name: getattr(tuning, name) for name in ("stages", "prefetch_blocks", "stream_a", "late")}
+    values |= {"stages": tuning.stages, "stream_a": tuning.stream_a}
     shared_bytes = config.shared_bytes(tuning.stages, parts)
     plan = make_plan(config.spec, index, values, grid=(ctas,), shared_bytes=shared_bytes, cluster=parts)
 

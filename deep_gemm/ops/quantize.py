@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deep_gemm.kernels.arithmetic import align, ceil_div
-from deep_gemm.kernels.quantize import BLOCK_LENGTHS, QuantizeConfig
+from deep_gemm.kernels.quantize import BLOCK_LENGTHS, spec
 from deep_gemm.kernels.tiles import TILE_SIZE
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import quantize as reference
@@ -19,11 +19,7 @@ from deep_gemm.runtime.plan import Arg, Plan, make_plan
 
 Quantized = tuple[Tensor, Tensor]
 
-_CONFIGS = {
-    torch.bfloat16: QuantizeConfig("bf16"),
-    torch.float16: QuantizeConfig("fp16"),
-    torch.float32: QuantizeConfig("fp32"),
-}
+_SPECS = {torch.bfloat16: spec("bf16"), torch.float16: spec("fp16"), torch.float32: spec("fp32")}
 _TMA_ALIGNMENT = 16  # Bytes.
 
 _plans: dict[tuple[object, ...], Plan] = settings.plan_cache()
@@ -89,7 +85,7 @@ def _check(op: str, name: str, x: Tensor, gran_k: int = 128) -> None:
         raise TypeError(f"{op}: `gran_k` is a {type(gran_k).__name__}, but must be an int")
     if x.dim() != 2:
         raise CastError(f"{op}: `{name}` has shape {tuple(x.shape)}, but must be a matrix")
-    if x.dtype not in _CONFIGS:
+    if x.dtype not in _SPECS:
         raise CastError(f"{op}: `{name}` is {x.dtype}, but must be torch.bfloat16, torch.float16 or torch.float32")
     if gran_k < 1:
         raise CastError(f"{op}: `gran_k` is {gran_k}, but must be positive")
@@ -236,4 +232,4 @@ def _plan(index: int, dtype: torch.dtype, use_ue8m0: bool, form: _Format, casts:
             "scales.packed": form.packed_scales,
         }
         values |= {f"{'transposed' if transposed else 'straight'}.{path}": value for path, value in output.items()}
-    return make_plan(_CONFIGS[dtype].spec(), index, values, grid=(Arg(5),))
+    return make_plan(_SPECS[dtype], index, values, grid=(Arg(5),))

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from deep_gemm.kernels.arithmetic import ceil_div
 from deep_gemm.kernels.params import LayoutKind
-from deep_gemm.kernels.repack import RepackConfig
+from deep_gemm.kernels.repack import SPEC
 from deep_gemm.kernels.tiles import TILE_SIZE
 from deep_gemm.reference import repack as reference
 from deep_gemm.runtime import device, settings
 from deep_gemm.runtime.plan import Arg, Plan, make_plan
 
-_CONFIG = RepackConfig()
 _ARGUMENTS = (
     "destination.address",
     "destination.pitch",
@@ -82,4 +81,4 @@ def _plan(index: int) -> Plan:
     values = {path: Arg(position) for position, path in enumerate(_ARGUMENTS)}
     values["tile_counts.down"] = values["source.rows"]._replace(per=TILE_SIZE)
     values["tile_counts.across"] = values["destination.pitch"]._replace(per=TILE_SIZE)
-    return make_plan(_CONFIG.spec(), index, values, grid=(Arg(len(_ARGUMENTS)),))
+    return make_plan(SPEC, index, values, grid=(Arg(len(_ARGUMENTS)),))

@@ -42,6 +42,21 @@ DG_DEVICE int fresh_lane_index() {
 
 DG_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
+// Lane i gets `combine` folded over the values of lanes 0 to i.
+template <class Combine>
+DG_DEVICE int warp_scan(int value, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const int before = __shfl_up_sync(kAllLanes, value, distance);
+        if (lane_index() >= distance) value = combine(before, value);
+    }
+    return value;
+}
+
+DG_DEVICE int warp_running_sum(int value) {
+    return warp_scan(value, [](int x, int y) { return x + y; });
+}
+
 // A grid may start while the one before it still runs. Until this returns, that grid's writes may be invisible and
 // its reads unfinished: a thread touches global memory only after it, or after a barrier signalled after it.
 // `__ldg` and `const __restrict__` loads may be hoisted above it, so kernels use neither.

@@ -140,8 +140,16 @@ struct Output {
 
     // A whole warp calls this.
     DG_DEVICE void zero_row(int row) const {
+        if (route == kByThreads) {
 #pragma unroll 1
-        for (int column = 4 * lane_index(); column < columns; column += 128) d.store(0, row, column, columns, {});
+            for (int column = 4 * lane_index(); column < columns; column += 128) d.store(0, row, column, columns, {});
+            return;
+        }
+        // What suits TMA is made of whole, aligned vectors.
+        uint4* const vectors = reinterpret_cast<uint4*>(d.row_start(0, row));
+        const int count = reinterpret_cast<uint4*>(d.at(0, row, columns)) - vectors;
+#pragma unroll 4
+        for (int i = lane_index(); i < count; i += 32) __stcs(vectors + i, {});
     }
 };
 

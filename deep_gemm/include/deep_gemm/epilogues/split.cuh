@@ -13,7 +13,7 @@ class SplitEpilogue {
     using Sum = ClusterSum<Shape::kMathWarps, Shape::kSteps * kStepFragments>;
 
 public:
-    static constexpr bool kSingleTile = true, kGated = false;
+    static constexpr bool kSingleTile = true, kGated = false, kMayAdd = false;
 
     using Shared = typename Sum::Shared;
 

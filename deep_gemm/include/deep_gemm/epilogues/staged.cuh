@@ -23,7 +23,7 @@ class StagedEpilogue {
     };
 
 public:
-    static constexpr bool kSingleTile = false, kGated = false;
+    static constexpr bool kSingleTile = false, kGated = false, kMayAdd = kBytes == 4;
 
     struct Shared {
         alignas(1024) uint8_t rows[Shape::kMathWarps][kWarpRows * kRowBytes];
@@ -54,6 +54,16 @@ public:
             if (output_.signal && slab_row < tile.rows && tile.column < output_.columns)
                 signal(tile.d_batch, tile.row + slab_row);
         }
+    }
+
+    // Brings what the tile will be added to into L2, a strip of rows for each of its last blocks of K. Otherwise all
+    // CTAs would wait for memory at once, at the end of their tiles.
+    DG_DEVICE static void prefetch(const Output& output, const Tile& tile, int blocks_left) {
+        const int row = blocks_left * kWarpRows;
+        if (output.route != Output::kTmaAdd || row >= tile.rows) return;
+#pragma unroll
+        for (int column = 0; column < Shape::kColumns; column += kBoxBytes / kBytes)
+            output.map.prefetch(tile.column + column, tile.row + row, tile.d_batch);
     }
 
     // Shared memory must outlive the copy engine's reads of it.
@@ -114,7 +124,7 @@ private:
     }
 
     DG_DEVICE void send(const Place& place) {
-        fence_before_tma_store();
+        fence_before_copy_engine();
         __syncwarp();
         // TMA stops at the tensor's last row, but not at a group's.
         const bool cut_short = Config::Scheduler::kRaggedRows && place.rows < kWarpRows;
@@ -133,6 +143,12 @@ private:
     }
 
     DG_DEVICE void send_by_threads(const Place& place) {
+        if (kBytes == 4 && output_.c.data) {  // The loop below has only one load in flight.
+#pragma unroll 1
+            for (int column = lane_ / kWarpRows * 16; column < kColumns; column += 32)
+                if (lane_ % kWarpRows < place.rows && place.column + column < output_.columns)
+                    prefetch_to_l1(output_.c.at(place.batch, place.row + lane_ % kWarpRows, place.column + column));
+        }
 #pragma unroll 1
         for (uint32_t i = lane_; i < min(place.rows, kWarpRows) * kRowUnits; i += 32) {
             const int row = i / kRowUnits, column = place.column + i % kRowUnits * (16 / kBytes);

@@ -18,7 +18,7 @@ class SwigluEpilogue {
     static_assert(Shape::kRowSteps == 1 && Shape::kColumnSteps == 2 && Shape::kStepColumns == kColumns);
 
 public:
-    static constexpr bool kSingleTile = false, kGated = true;
+    static constexpr bool kSingleTile = false, kGated = true, kMayAdd = false;
 
     struct Shared {
         alignas(16) uint8_t rows[Shape::kMathWarps][kWarpRows][kPitch];

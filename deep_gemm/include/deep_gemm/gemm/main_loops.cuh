@@ -39,19 +39,25 @@ struct ScaledLoop {
     template <int kBlocks, bool kFirst, class Meanwhile>
     DG_DEVICE void multiply(Meanwhile meanwhile) {
         constexpr int kLag = kPartials - 1, kCount = kBlocks * kSteps;
-        constexpr bool kScalesFirst = kPartials == 1 && Config::kScaleColumns > 1;
+        // Two warpgroups of several steps each have no time to wait for a stage between two MMAs: they do so under one.
+        constexpr bool kLooksAhead = kSteps > 1;
         Values partials[kPartials];
         Promotion promotions[kBlocks];
         uint32_t stages[kBlocks];
+        const auto load_scales = [&](int block) { promotions[block].load(reader.scales(stages[block]), scale_row); };
+        const auto acquire = [&](int block) {
+            stages[block] = reader.acquire();
+            if (kPartials == 1) load_scales(block);
+        };
 #pragma unroll
         for (int i = 0; i < kCount + kLag; ++i) {
             if (i < kCount) {
                 const int block = i / kSteps, step = i % kSteps;
-                if (step == 0) stages[block] = reader.acquire();
-                if (step == 0 && kScalesFirst) promotions[block].load(reader.scales(stages[block]), scale_row);
+                if (kLooksAhead ? i == 0 : step == 0) acquire(block);
                 start(stages[block], step, partials[i % kPartials]);
-                if (step == 0 && !kScalesFirst) promotions[block].load(reader.scales(stages[block]), scale_row);
+                if (step == 0 && kPartials > 1) load_scales(block);
                 meanwhile(step);
+                if (kLooksAhead && step == kSteps - 1 && block + 1 < kBlocks) acquire(block + 1);
             }
             if (i >= kLag) {
                 const int block = (i - kLag) / kSteps, step = (i - kLag) % kSteps;

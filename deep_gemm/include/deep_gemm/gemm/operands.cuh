@@ -22,13 +22,30 @@ struct Scales {
     }
 };
 
+// The start of each CTA's weights, which it pulls into L2 before it has set up, and while the previous grid finishes.
+// L2 is coherent, so that is safe whatever that grid still writes.
+struct HeadStart {
+    const uint8_t* b;
+    int64_t row_stride, batch_stride;
+    int row_bytes;
+    int bytes;  // Of each row; perhaps none.
+
+    // Two neighbouring threads call this for a row.
+    DG_DEVICE void prefetch(int batch, int row, int first_byte) const {
+        const uint8_t* from = b + batch * batch_stride + row * row_stride;
+        const int end = min(first_byte + bytes, row_bytes);
+#pragma unroll 1
+        for (int byte = first_byte + threadIdx.x % 2 * 128; byte < end; byte += 256) prefetch_to_l2(from + byte);
+    }
+};
+
 struct Operands {
     TensorMap a, b;
     Scales scale_a, scale_b;
+    HeadStart head_start;
     int m, n, k_blocks;
-    int stages;           // Buffers between the loads and the MMAs.
-    int prefetch_blocks;  // Blocks of K of `b` that a CTA pulls into L2 while the previous grid finishes.
-    int stream_b;         // Nonzero if `b` is read only once, so that L2 may drop it first.
+    int stages;    // Buffers between the loads and the MMAs.
+    int stream_b;  // Nonzero if `b` is read only once, so that L2 may drop it first.
 
     DG_DEVICE uint64_t b_policy() const { return stream_b ? kEvictFirst : kEvictNormal; }
 };

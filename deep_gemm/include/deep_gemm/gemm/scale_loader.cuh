@@ -9,20 +9,24 @@ namespace deep_gemm {
 template <int kMaxRows>
 class RowScaleStream {
 public:
-    DG_DEVICE RowScaleStream(const Scales& scales, int batch, int first, int count, int k_block, int total_rows)
+    DG_DEVICE RowScaleStream(const Scales& scales, const Tile& tile, int batch, int first, int count, int total_rows)
         : scales_(scales),
-          from_(scales.at(batch, first & ~3, k_block)),
-          count_(count > 0 ? count + first % 4 : 0),
-          bulk_(scales.is_column_major_aligned() && count > 0),
-          overhangs_((first & ~3) + round_up(count_, 4) > total_rows) {}
+          from_(scales.at(batch, first & ~3, tile.k_begin)),
+          count_(count > 0 ? count + first % 4 : 0) {
+        // A bulk copy rounds up to four rows. Only in the last block could that leave the tensor.
+        const bool overhangs = (first & ~3) + round_up(count_, 4) > total_rows;
+        bulk_blocks_ = scales.is_column_major_aligned() && count > 0 ? tile.k_blocks - overhangs : 0;
+    }
+
+    // So many of the tile's first blocks travel by bulk copy.
+    DG_DEVICE int bulk_blocks() const { return bulk_blocks_; }
 
     // A whole warp calls this. Returns the bytes for which the barrier must still be told to wait.
-    DG_DEVICE int load(float* to, Barrier& full, bool last_block) {
+    DG_DEVICE int load(float* to, Barrier& full, bool in_bulk) {
         const float* from = from_;
         from_ += scales_.block_stride;
-        // A bulk copy rounds up to four rows. Only in the last block could that leave the tensor.
-        if (bulk_ && !(overhangs_ && last_block)) {
-            const int bytes = round_up(count_, 4) * sizeof(float);
+        if (in_bulk) {
+            const int bytes = round_up<uint32_t>(count_, 4) * sizeof(float);
             if (cute::elect_one_sync()) copy_bulk(to, from, bytes, full);
             return bytes;
         }
@@ -38,49 +42,41 @@ public:
 private:
     const Scales& scales_;
     const float* from_;
-    int count_;
-    bool bulk_, overhangs_;
+    int count_, bulk_blocks_;
 };
 
-// Brings the scales of the blocks of `b` that a tile spans. Each lane reads those of one block of K, 32 at a time.
+// Brings the scale of `b` for each of a tile's runs of columns. Each lane reads those of one block of K, 32 at a time.
 template <class Config>
 class BlockScaleStream {
     using Shape = WideShape<Config>;
-
-    static constexpr int kSide = Config::kScaleColumns;
-    static constexpr int kSpan = ceil_div(kSide - Shape::kRunColumns + Shape::kColumns, kSide);
 
 public:
     DG_DEVICE BlockScaleStream(const Operands& operands, const Tile& tile) : operands_(operands), tile_(tile) {}
 
     DG_DEVICE void fetch(int block) {
-        if (block % 32 != 0) return;
         const int k_block = tile_.k_begin + min(block + lane_index(), tile_.k_blocks - 1), n = operands_.n;
-        const float* from[kSpan];
-#pragma unroll
-        for (int i = 0; i < kSpan; ++i) {
-            const uint32_t row = min(b_row<Config>(tile_.column, kSide * i, n), n - 1);
-            prefetch_to_l2(from[i] = operands_.scale_b.at(tile_.b_batch, row / kSide, k_block));
-        }
+        const float* const first = operands_.scale_b.at(tile_.b_batch, 0, k_block);
+        const auto of_run = [&, column = tile_.column](int run) {
+            const uint32_t row = min(b_row<Config>(column, run * Shape::kRunColumns, n), n - 1);
+            return first + row / Config::kScaleColumns * operands_.scale_b.row_stride;
+        };
+        prefetch_to_l2(of_run(0));
+        if (Shape::kRuns > 1) prefetch_to_l2(of_run(Shape::kRuns - 1));
         wait_for_previous_grid();  // Also on behalf of the row scales, which follow.
 #pragma unroll
-        for (int i = 0; i < kSpan; ++i) held_[i] = *from[i];
+        for (int run = 0; run < Shape::kRuns; ++run) held_[run] = *of_run(run);
     }
 
     DG_DEVICE void write(float* runs, int block) const {
-        if (lane_index() != block % 32) return;
-        const int offset = Shape::kRunColumns == kSide ? 0 : tile_.column % kSide;
+        if (lane_index() != (block & 31)) return;
 #pragma unroll
-        for (int run = 0; run < Shape::kRuns; ++run) {
-            const int column = run * Shape::kRunColumns, early = column / kSide, late = min(early + 1, kSpan - 1);
-            runs[run] = column % kSide + offset < kSide ? held_[early] : held_[late];
-        }
+        for (int run = 0; run < Shape::kRuns; ++run) runs[run] = held_[run];
     }
 
 private:
     const Operands& operands_;
     const Tile& tile_;
-    float held_[kSpan];
+    float held_[Shape::kRuns];
 };
 
 // A whole warp runs this.
@@ -89,31 +85,45 @@ DG_DEVICE void load_scales(const Operands& operands, WideShared<Config>& shared)
     using Shape = WideShape<Config>;
     constexpr bool kColumnScales = Config::kScaleColumns == 1;
     RingCursor ring;
-    for (uint32_t index = 0;; shared.queue.release_as_warp(index++)) {
+    uint32_t has_readers = 0;
+    for (uint32_t index = 0;; shared.queue.release(index++)) {
         const Tile& tile = shared.queue.wait(index);
         if (tile.rows == Tile::kNoMore) break;
 
         RowScaleStream<Shape::kRows + (Config::Scheduler::kRaggedRows ? 3 : 0)> rows(
-            operands.scale_a, tile.a_batch, tile.row, tile.rows, tile.k_begin, operands.m);
-        RowScaleStream<Shape::kColumns> columns(operands.scale_b, tile.b_batch, tile.column,
-                                                min(operands.n - tile.column, Shape::kColumns), tile.k_begin,
-                                                operands.n);
+            operands.scale_a, tile, tile.a_batch, tile.row, tile.rows, operands.m);
+        RowScaleStream<Shape::kColumns> columns(operands.scale_b, tile, tile.b_batch, tile.column,
+                                                min(operands.n - tile.column, Shape::kColumns), operands.n);
         BlockScaleStream<Config> blocks(operands, tile);
-        const int k_blocks = uniform(tile.k_blocks);
-        if constexpr (kColumnScales) wait_for_previous_grid();
-#pragma unroll 1
-        for (int block = 0; block < k_blocks; ++block, ring.advance(operands.stages)) {
+        const auto fill_stage = [&](int block, bool rows_in_bulk, bool columns_in_bulk) {
             auto& stage = shared.scales[ring.stage];
             Barrier& full = shared.barriers[ring.stage].full;
-            if constexpr (!kColumnScales) blocks.fetch(block);
             ring.wait_until_empty(shared.barriers);
-            int bytes = rows.load(stage.rows, full, block == k_blocks - 1);
+            has_readers |= ring.phase;  // The first lap needs no fence, which would also wait for `fetch`.
+            if (has_readers && (rows_in_bulk || columns_in_bulk)) fence_before_copy_engine();
+            int bytes = rows.load(stage.rows, full, rows_in_bulk);
             if constexpr (kColumnScales)
-                bytes += columns.load(stage.runs, full, block == k_blocks - 1);
+                bytes += columns.load(stage.runs, full, columns_in_bulk);
             else
                 blocks.write(stage.runs, block);
             __syncwarp();  // Every lane's write and hold comes before the arrival, which may end the phase.
             if (cute::elect_one_sync()) full.arrive_expecting(bytes);
+            ring.advance(operands.stages);
+        };
+
+        const int k_blocks = uniform(tile.k_blocks), bulk_rows = uniform(rows.bulk_blocks());
+        const int bulk_columns = kColumnScales ? uniform(columns.bulk_blocks()) : 0;
+        if constexpr (kColumnScales) wait_for_previous_grid();
+#pragma unroll 1
+        for (int block = 0; block < k_blocks;) {
+            const int end = kColumnScales ? k_blocks : min(block + 32, k_blocks);
+            if constexpr (!kColumnScales) {
+                blocks.fetch(block);
+#pragma unroll 1  // The usual case has a short loop of its own, to keep up with small tiles.
+                for (; block < min(end, bulk_rows); ++block) fill_stage(block, true, false);
+            }
+#pragma unroll 1
+            for (; block < end; ++block) fill_stage(block, kColumnScales && block < bulk_rows, block < bulk_columns);
         }
     }
 }

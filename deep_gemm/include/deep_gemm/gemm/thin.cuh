@@ -49,6 +49,8 @@ public:
             params.operands.b.prefetch_descriptor();
             params.operands.a.prefetch_descriptor();
         }
+        if (const int column = work.column + threadIdx.x / 2; warp < kMathWarps && column < params.operands.n)
+            params.operands.head_start.prefetch(work.batch, column, work.k_begin * kBlockK);
         init_ring(shared.barriers, params.operands.stages, 1, kMathWarps);
         if (threadIdx.x == 96) shared.sum.init(params.parts);
         publish_barriers(params.parts > 1);
@@ -78,9 +80,6 @@ private:
     }
 
     DG_DEVICE static void load(const Operands& operands, const Work& work, Shared& shared) {
-#pragma unroll 1
-        for (int block = work.k_begin; block < min(work.k_end, work.k_begin + operands.prefetch_blocks); ++block)
-            operands.b.prefetch(block * kBlockK, work.column, work.batch);
         wait_for_previous_grid();
         allow_next_grid();
         RingCursor ring;

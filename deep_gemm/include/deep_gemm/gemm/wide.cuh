@@ -24,9 +24,11 @@ struct WideGemm {
     struct Params {
         Operands operands;
         Output output;
+        TensorMap tail;  // `a` in shorter boxes, for the last rows: TMA is slow to fill in those beyond a tensor.
         typename Scheduler::Params scheduler;
         Teamwork team;
         int box_rows, box_columns;  // Rows in one load of `a` and of `b`. Boxes with no live row are left out.
+        int tail_box_rows;          // Zero if there is no `tail`.
         int band_tiles;             // See `in_bands`.
     };
 
@@ -44,8 +46,11 @@ struct WideGemm {
         if (helper == kOperandLoader && cute::elect_one_sync()) {
             params.operands.b.prefetch_descriptor();
             params.operands.a.prefetch_descriptor();
+            if (params.tail_box_rows) params.tail.prefetch_descriptor();
             if (params.output.has_map) params.output.map.prefetch_descriptor();
         }
+        if constexpr (!Scheduler::kReadsLayout)
+            if (helper < 0 && params.operands.head_start.bytes) take_head_start(params);
         init_barriers(params, shared);
         const bool in_cluster = params.team.size() > 1;
         publish_barriers(in_cluster);
@@ -57,7 +62,7 @@ struct WideGemm {
         } else {
             cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
             if (helper == kOperandLoader) {
-                if (cute::elect_one_sync()) OperandLoader<Config, Params>(params, shared).run();
+                OperandLoader<Config, Params>(params, shared).run();
             } else if (helper == kScaleLoader) {
                 if constexpr (Shape::kScaled) load_scales(params.operands, shared);
             } else if (helper == kTileScheduler) {
@@ -72,6 +77,16 @@ struct WideGemm {
     }
 
 private:
+    DG_DEVICE static void take_head_start(const Params& params) {
+        const Tile tile = Scheduler::template tile<Shape>(params, cute::cluster_id_in_grid().x);
+#pragma unroll 1
+        for (int offset = threadIdx.x / 2; offset < Shape::kColumns; offset += Shape::kMathWarps * 16) {
+            const int row = b_row<Config>(tile.column, offset, params.operands.n);
+            if (row < params.operands.n && tile.b_batch < params.scheduler.batches)
+                params.operands.head_start.prefetch(tile.b_batch, row, tile.k_begin * Config::kRowBytes);
+        }
+    }
+
     DG_DEVICE static void init_barriers(const Params& params, Shared& shared) {
         constexpr int kLoaders = Shape::kScaled ? 2 : 1;
         init_ring(shared.barriers, params.operands.stages, kLoaders, Shape::kMathWarps * params.team.sharers());

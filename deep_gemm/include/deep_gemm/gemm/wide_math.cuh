@@ -65,7 +65,7 @@ private:
 #pragma unroll
         for (int step = 0; step < Shape::kSteps; ++step)
             if (step >= begin && step < end) epilogue_.store(queue_[index_ - 1], step, totals_);
-        if (end == Shape::kSteps) queue_.release_as_warp(index_ - 1);
+        if (end == Shape::kSteps) queue_.release(index_ - 1);
     }
 
     TileQueue& queue_;

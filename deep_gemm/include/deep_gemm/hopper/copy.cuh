@@ -14,15 +14,15 @@ struct alignas(64) TensorMap {
         cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(this));
     }
 
-    // L2 is coherent, so this is safe even while the previous grid still writes the box.
+    // Into L2.
     DG_DEVICE void prefetch(int x, int row, int batch) const {
         cute::SM90_TMA_LOAD_3D::PREFETCH::copy(this, x, row, batch);
     }
 
-    // What lies outside the tensor arrives as zeros. With `to_pair`, both CTAs of a cluster of two get the box.
-    DG_DEVICE void load(void* to, Barrier& barrier, int x, int row, int batch, uint64_t l2_policy,
-                        bool to_pair = false) const {
-        if (to_pair)
+    // What lies outside the tensor arrives as zeros. With `kToPair`, both CTAs of a cluster of two get the box.
+    template <bool kToPair = false>
+    DG_DEVICE void load(void* to, Barrier& barrier, int x, int row, int batch, uint64_t l2_policy) const {
+        if constexpr (kToPair)
             cute::SM90_TMA_LOAD_MULTICAST_3D::copy(this, &barrier.state, 0b11, l2_policy, to, x, row, batch);
         else
             cute::SM90_TMA_LOAD_3D::copy(this, &barrier.state, l2_policy, to, x, row, batch);
@@ -41,6 +41,7 @@ struct alignas(64) TensorMap {
 constexpr uint64_t kEvictNormal = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 constexpr uint64_t kEvictFirst = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
+DG_DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 DG_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Both addresses and the size are multiples of 16 bytes.
@@ -62,10 +63,11 @@ DG_DEVICE void store_to_peer(float4* to, float4 value, Barrier& barrier, int ran
                  : "memory");
 }
 
-// Orders this thread's writes to shared memory before the copy engine's reads of them.
-DG_DEVICE void fence_before_tma_store() {
+// Orders earlier reads and writes of shared memory before the copy engine's. A barrier alone does not: a warp's
+// arrival can overtake its own reads, which would then see the next copy's data.
+DG_DEVICE void fence_before_copy_engine() {
     compiler_fence();
-    cute::tma_store_fence();
+    cutlass::arch::fence_view_async_shared();
 }
 
 // Returns when this thread's TMA stores are in global memory and ordered before its later ordinary accesses.

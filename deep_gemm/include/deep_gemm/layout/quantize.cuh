@@ -31,11 +31,11 @@ struct Quantize {
     };
 
     static constexpr int kThreads = Patch::kThreads;
-    static constexpr int kMinBlocks = Config::kMinBlocks;
+    static constexpr int kMinBlocks = kThreadsPerSm / kThreads;
     static constexpr int kSharedBytes = sizeof(Shared);
 
     static DG_DEVICE void run(const Params& params) {
-        const TileIndex index = locate_tile<Config::kBandTiles>(blockIdx.x, params.tile_counts);
+        const TileIndex index = locate_tile(blockIdx.x, params.tile_counts);
         const int64_t row = int64_t(index.down) * kTileSize, column = int64_t(index.across) * kTileSize;
         const SourceTile source = params.source.tile(row, column);
         ByteTile<Patch>& tile = dynamic_shared<Shared>().tile;

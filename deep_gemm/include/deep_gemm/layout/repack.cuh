@@ -45,12 +45,12 @@ struct Repack {
     };
 
     static constexpr int kThreads = Patch::kThreads;
-    static constexpr int kMinBlocks = Config::kMinBlocks;
+    static constexpr int kMinBlocks = kThreadsPerSm / kThreads;
     static constexpr int kSharedBytes = sizeof(ByteTile<Patch>);
 
     static DG_DEVICE void run(const Params& params) {
         const uint32_t tiles = params.tile_counts.down * params.tile_counts.across, batch = blockIdx.x / tiles;
-        const TileIndex index = locate_tile<Config::kBandTiles>(blockIdx.x % tiles, params.tile_counts);
+        const TileIndex index = locate_tile(blockIdx.x % tiles, params.tile_counts);
         const int64_t row = int64_t(index.down) * kTileSize, column = int64_t(index.across) * kTileSize;
         Source matrix = params.source;
         matrix.address += batch * params.batch_stride;

@@ -7,6 +7,7 @@ namespace deep_gemm::layout {
 
 constexpr int kTileSize = 128;
 constexpr int kVectorBytes = 16;
+constexpr int kThreadsPerSm = 1024;  // Enough loads in flight to fill the memory bus, with 64 registers each.
 
 // The distance from `start` to `end`, capped well past the end of a tile so that it fits 32 bits.
 DG_DEVICE int remaining(int64_t start, int64_t end) {
@@ -52,14 +53,8 @@ struct TileIndex {
     uint32_t down, across;
 };
 
-// Numbers the tiles in bands of `kBandTiles` rows of tiles, column after column within a band. The tiles in flight then
-// cover long runs of memory both in the matrix and in its transpose.
-template <uint32_t kBandTiles>
 DG_DEVICE TileIndex locate_tile(uint32_t index, TileIndex counts) {
-    const uint32_t top = index / kBandTiles / counts.across * kBandTiles;
-    const uint32_t in_band = index - top * counts.across;
-    const uint32_t height = kBandTiles == 1 ? 1 : min(kBandTiles, counts.down - top);
-    return {top + in_band % height, in_band / height};
+    return {index / counts.across, index % counts.across};
 }
 
 }  // namespace deep_gemm::layout

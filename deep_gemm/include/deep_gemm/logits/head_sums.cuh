@@ -8,7 +8,7 @@
 
 namespace deep_gemm::logits {
 
-template <int kRows, int kHeads, bool kAbsRelu>
+template <int kRows, int kHeads>
 class HeadSums {
     static constexpr int kFragments = kHeads / 8;  // Of the accumulator, for each row.
     static_assert(kRows == 1 || kRows == 2 || kRows == 4);
@@ -42,11 +42,12 @@ public:
         trade<kRows>(2);
     }
 
-    DG_DEVICE float result(int index) const { return kAbsRelu ? sums_[index] / 2 : sums_[index]; }
+    DG_DEVICE float result(int index) const { return sums_[index] / 2; }
 
 private:
+    // Twice max(0, product), which `result` halves. An addition runs at twice the rate of a maximum.
     DG_DEVICE static float add(float sum, float weight, float product) {
-        return fmaf(weight, kAbsRelu ? product + fabsf(product) : fmaxf(product, 0), sum);
+        return fmaf(weight, product + fabsf(product), sum);
     }
 
     // Of each pair of sums, a lane completes one and its partner the other: half the shuffles of a plain butterfly.

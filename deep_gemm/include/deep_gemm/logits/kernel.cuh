@@ -15,12 +15,12 @@ struct MqaLogits {
     using Params = Problem<typename Config::Keys>;
 
     // The math warpgroups come first. In the last one, a warp loads and the others clean.
-    static constexpr int kThreads = 32 * S::kWarps, kMinBlocks = Config::kMinBlocks;
+    static constexpr int kThreads = 32 * S::kWarps, kMinBlocks = 1;
     static constexpr int kSharedBytes = sizeof(Shared<Config>);
 
     // Products and weights take three registers for every four columns. Where an even split leaves too few beside
     // them, the last warpgroup gives some up.
-    static constexpr int kWarpgroups = S::kWarps / 4, kEvenRegisters = 512 / kMinBlocks / kWarpgroups / 8 * 8;
+    static constexpr int kWarpgroups = S::kWarps / 4, kEvenRegisters = 512 / kWarpgroups / 8 * 8;
     static constexpr bool kMovesRegisters = S::kColumns * 3 / 4 + 32 > kEvenRegisters;
     static constexpr int kMathRegisters = (kEvenRegisters * kWarpgroups - 32) / (kWarpgroups - 1) / 8 * 8;
     static constexpr int kHelperRegisters = kEvenRegisters * kWarpgroups - kMathRegisters * (kWarpgroups - 1);

@@ -68,6 +68,7 @@ private:
     DG_DEVICE void load_keys(int key_in_tile, int slot, int page) {
         const int stage = key_ring_.stage;
         key_ring_.wait_until_empty(shared_.key_barriers);
+        fence_before_copy_engine();  // The math warps read the scales with ordinary loads.
         if (cute::elect_one_sync()) {
             Barrier& full = shared_.key_barriers[stage].full;
             full.arrive_expecting(params_.source.box_keys() * (Config::kHeadDim + sizeof(float)));

@@ -9,7 +9,7 @@ namespace deep_gemm::logits {
 template <class Config>
 class Math {
     using S = Shape<Config>;
-    using Sums = HeadSums<Config::kRows, Config::kHeads, Config::kAbsRelu>;
+    using Sums = HeadSums<Config::kRows, Config::kHeads>;
 
     static constexpr int kTeams = Config::kTeams;
 

@@ -32,13 +32,13 @@ public:
         const auto cut = [&](uint32_t cta) { return int(cta * share + min(cta, total - share * gridDim.x)); };
         const int begin = cut(blockIdx.x), end = cut(blockIdx.x + 1);
 
-        const bool is_before = running_sum(warp_cost) <= begin;
+        const bool is_before = warp_running_sum(warp_cost) <= begin;
         int base = __popc(__ballot_sync(kAllLanes, is_before)) * blocks_per_warp(params);
         int position = __reduce_add_sync(kAllLanes, is_before ? warp_cost : 0);
 #pragma unroll 1
         for (; position < end && base < params.blocks; base += 32) {
             const Span span = base + lane < params.blocks ? span_of(params, base + lane) : Span{};
-            const int span_end = position + running_sum(cost(span));
+            const int span_end = position + warp_running_sum(cost(span));
             const Span own{max(span.first, span.end - (span_end - begin)), span.end - max(span_end - end, 0)};
             position = __shfl_sync(kAllLanes, span_end, 31);
 #pragma unroll 1
@@ -65,16 +65,6 @@ private:
             begin = min(begin, range.end ? range.begin : ~0u), end = max(end, range.end);
         }
         return {int(begin / kTileKeys), int(ceil_div<uint32_t>(end, kTileKeys))};
-    }
-
-    // Over the lanes up to and including this one.
-    DG_DEVICE static int running_sum(int value) {
-#pragma unroll
-        for (int distance = 1; distance < 32; distance *= 2) {
-            const int below = __shfl_up_sync(kAllLanes, value, distance);
-            if (lane_index() >= distance) value += below;
-        }
-        return value;
     }
 };
 

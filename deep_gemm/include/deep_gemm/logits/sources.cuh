@@ -43,10 +43,9 @@ struct DenseKeys {
 };
 
 // A block is a request, and a box is one of its pages.
-template <bool kEvictEarly>
 struct PagedKeys {
     // Each page is read once, and should not push the logits out of L2 before their reader comes.
-    static constexpr uint64_t kL2Policy = kEvictEarly ? kEvictFirst : kEvictNormal;
+    static constexpr uint64_t kL2Policy = kEvictFirst;
 
     const int* lengths;
     const int* table;

@@ -33,8 +33,8 @@ class Gemm {
 public:
     struct Params {
         Problem problem;
-        int stages;  // A multiple of `kTurns`, so that a warp which waits for a stage has seen its previous lap.
-        int prefetch_blocks, stream_a, late;
+        int stages;    // A multiple of `kTurns`, so that a warp which waits for a stage has seen its previous lap.
+        int stream_a;  // Nonzero if L2 may drop `a` first.
     };
 
     static constexpr int kThreads = 32 * (kMathWarps + 1), kMinBlocks = Config::kMinBlocks,
@@ -72,20 +72,10 @@ public:
 private:
     DG_DEVICE static void load(const Params& params, Shared& shared) {
         const Problem& problem = params.problem;
-        bool waited = false;
-        const auto wait_once = [&] {
-            if (waited) return;
-            wait_for_previous_grid();
-            if (!params.late) allow_next_grid();
-            waited = true;
-        };
         RingCursor ring;
         problem.for_each_tile<kRows, kColumns>([&](const Tile& tile) {
-            const int prefetch_end = min(tile.block_end, tile.block_begin + (waited ? 0 : params.prefetch_blocks));
-#pragma unroll 1
-            for (int slice = 2 * tile.block_begin; slice < 2 * prefetch_end; ++slice)
-                problem.b.prefetch(slice * kSliceK, tile.column, 0);
-            wait_once();
+            wait_for_previous_grid();
+            allow_next_grid();
 #pragma unroll 1
             for (int block = tile.block_begin; block < tile.block_end; ++block, ring.advance(params.stages)) {
                 Stage& stage = shared.stages()[ring.stage];
@@ -99,7 +89,6 @@ private:
                     problem.b.load(stage.b[half], full, (2 * block + half) * kSliceK, tile.column, 0, kEvictNormal);
             }
         });
-        if (params.late) allow_next_grid();
     }
 
     DG_DEVICE static Sums multiply(const Params& params, Shared& shared, RingCursor& ring, const Tile& tile, int team,
@@ -113,9 +102,7 @@ private:
             const Stage& stage = shared.stages()[ring.stage];
             ring.wait_until_full(shared.barriers);
             sums.add_slice(stage.a[team], half, stage.b[half], rows);
-            // Every lane's reads of the stage come before the copy engine's next write to it.
-            compiler_fence();
-            cutlass::arch::fence_view_async_shared();
+            fence_before_copy_engine();
             __syncwarp();
             if (lane_index() == 0) shared.barriers[ring.stage].empty.arrive();
         }

@@ -11,8 +11,8 @@ struct TileGrid {
     int rows, columns;
 
     DG_DEVICE TileGrid(const Operands& operands, const Teamwork& team)
-        : rows(ceil_div(ceil_div(operands.m, Shape::kRows), team.along_m)),
-          columns(ceil_div(ceil_div(operands.n, Shape::kColumns), team.along_n)) {}
+        : rows(teams_for(ceil_div<uint32_t>(operands.m, Shape::kRows), team.along_m)),
+          columns(teams_for(ceil_div<uint32_t>(operands.n, Shape::kColumns), team.along_n)) {}
 
     DG_DEVICE int size() const { return rows * columns; }
 
@@ -36,21 +36,23 @@ struct DenseScheduler : SchedulerDefaults {
         int batches;
     };
 
-    template <class Shape, class KernelParams, class Visit>
-    DG_DEVICE static void for_each_tile(const KernelParams& params, Visit visit) {
+    template <class Shape, class KernelParams>
+    DG_DEVICE static Tile tile(const KernelParams& params, int index) {
         const TileGrid<Shape> grid(params.operands, params.team);
         const uint32_t parts = params.team.along_k, part = parts > 1 ? cute::block_rank_in_cluster() : 0;
-        const int k_begin = part * params.operands.k_blocks / parts;
-        const int k_end = (part + 1) * params.operands.k_blocks / parts;
-        for (int index = cute::cluster_id_in_grid().x; index < grid.size() * params.scheduler.batches;
-             index += cute::cluster_grid_dims().x) {
-            const int batch = uint32_t(index) / grid.size();
-            Tile tile = grid.tile(params, index - batch * grid.size());
-            tile.a_batch = tile.b_batch = tile.d_batch = batch;
-            tile.k_begin = k_begin;
-            tile.k_blocks = k_end - k_begin;
-            visit(tile);
-        }
+        const int batch = quotient(index, grid.size());
+        Tile tile = grid.tile(params, index - batch * grid.size());
+        tile.a_batch = tile.b_batch = tile.d_batch = batch;
+        tile.k_begin = quotient(part * params.operands.k_blocks, parts);
+        tile.k_blocks = quotient((part + 1) * params.operands.k_blocks, parts) - tile.k_begin;
+        return tile;
+    }
+
+    template <class Shape, class KernelParams, class Visit>
+    DG_DEVICE static void for_each_tile(const KernelParams& params, Visit visit) {
+        const int count = TileGrid<Shape>(params.operands, params.team).size() * params.scheduler.batches;
+        for (int index = cute::cluster_id_in_grid().x; index < count; index += cute::cluster_grid_dims().x)
+            visit(tile<Shape>(params, index));
     }
 };
 

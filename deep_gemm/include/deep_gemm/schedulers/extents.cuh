@@ -32,21 +32,6 @@ struct Extent {
     }
 };
 
-// Lane i gets `combine` folded over the values of lanes 0 to i.
-template <class Combine>
-DG_DEVICE int warp_scan(int value, Combine combine) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const int before = __shfl_up_sync(kAllLanes, value, distance);
-        if (lane_index() >= distance) value = combine(before, value);
-    }
-    return value;
-}
-
-DG_DEVICE int warp_running_sum(int value) {
-    return warp_scan(value, [](int x, int y) { return x + y; });
-}
-
 // Walks a layout in order with a whole warp, one extent for each lane at a time. Spare lanes get empty extents.
 class ExtentWalk {
 public:

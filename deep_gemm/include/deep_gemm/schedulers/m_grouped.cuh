@@ -18,7 +18,7 @@ struct MGroupedScheduler : SchedulerDefaults {
     template <class Shape, class KernelParams, class Visit>
     DG_DEVICE static void for_each_tile(const KernelParams& params, Visit visit) {
         const GroupLayout& layout = params.scheduler.layout;
-        const int columns = ceil_div(params.operands.n, Shape::kColumns * params.team.along_n);
+        const int columns = teams_for(ceil_div<uint32_t>(params.operands.n, Shape::kColumns), params.team.along_n);
         int index = cute::cluster_id_in_grid().x;  // Counted from the first tile of the extents in hand.
         Extent mine;
         for (ExtentWalk walk(layout); walk.next(mine);) {
@@ -60,7 +60,7 @@ private:
     // Spreads the slabs evenly over the extent's tiles: a tile of one slab would waste most of its time.
     template <class Shape>
     DG_DEVICE static Tile rows_of(const Extent& extent, int index, uint32_t tiles) {
-        const uint32_t slabs = ceil_div(extent.size(), kSlabRows), each = slabs / tiles;
+        const uint32_t slabs = ceil_div(extent.size(), kSlabRows), each = quotient(slabs, tiles);
         const int taller = slabs - each * tiles;
         Tile tile{};
         tile.row = extent.begin + (index * each + min(index, taller)) * kSlabRows;

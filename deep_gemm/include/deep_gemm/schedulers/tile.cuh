@@ -14,7 +14,20 @@ struct alignas(16) Tile {
     int a_batch;  // ... and of each operand.
     int b_batch;
     int k_begin, k_blocks;
+
+    // A whole warp calls this.
+    DG_DEVICE Tile in_uniform_registers() const {
+        return {uniform(row),     uniform(column),  uniform(rows),    uniform(d_batch),
+                uniform(a_batch), uniform(b_batch), uniform(k_begin), uniform(k_blocks)};
+    }
 };
+
+// A division takes a hundred clocks, and the first load waits for those that place its tile. Most have a trivial
+// result.
+DG_DEVICE uint32_t quotient(uint32_t x, uint32_t y) { return x < y ? 0 : y == 1 ? x : x / y; }
+
+// `size` is 1 or 2.
+DG_DEVICE int teams_for(int tiles, int size) { return (tiles + size - 1) >> (size - 1); }
 
 struct GridPosition {
     int row, column;
@@ -23,8 +36,8 @@ struct GridPosition {
 // Goes down a band of rows, then across, and returns the other way in the next band.
 // Tiles that run at the same time then share their operands in L2.
 DG_DEVICE GridPosition in_bands(uint32_t index, uint32_t rows, uint32_t columns, uint32_t band_rows) {
-    const uint32_t band = index / (band_rows * columns), inside = index - band * band_rows * columns;
-    const uint32_t height = min(band_rows, rows - band * band_rows), column = inside / height;
+    const uint32_t band = quotient(index, band_rows * columns), inside = index - band * band_rows * columns;
+    const uint32_t height = min(band_rows, rows - band * band_rows), column = quotient(inside, height);
     return {int(band * band_rows + inside - column * height), int(band % 2 ? columns - 1 - column : column)};
 }
 
@@ -53,11 +66,9 @@ struct TileQueue {
     DG_DEVICE const Tile& operator[](uint32_t index) const { return tiles[index % kDepth]; }
 
     // One thread speaks for its warp, after the others have read the tile.
-    DG_DEVICE void release(uint32_t index) { barriers[index % kDepth].empty.arrive(); }
-
-    DG_DEVICE void release_as_warp(uint32_t index) {
+    DG_DEVICE void release(uint32_t index) {
         __syncwarp();
-        if (lane_index() == 0) release(index);
+        if (lane_index() == 0) barriers[index % kDepth].empty.arrive();
     }
 
 private:
