@@ -20,6 +20,7 @@ from sweep import label, problem_of
 from deep_gemm.kernels import cost, dense
 
 FOLDS = 4
+STEPS = 400
 RANGES = {"M <= 64": (1, 64), "M <= 1024": (65, 1024), "M > 1024": (1025, 2**31)}
 
 
@@ -46,22 +47,26 @@ def predict(work: torch.Tensor, rates: torch.Tensor) -> Any:
 
 
 def fit(shapes: Sequence[Shape]) -> torch.Tensor:
-    """Minimises the expected loss from a soft pick, and a little of the error in the times themselves."""
+    """Minimises the error in the ratios between a shape's tactics, and the expected loss from a soft pick."""
     work = torch.nn.utils.rnn.pad_sequence([shape.work for shape in shapes], batch_first=True, padding_value=1)
     times = torch.nn.utils.rnn.pad_sequence([shape.microseconds for shape in shapes], batch_first=True)
     timed, measured = times > 0, times.clamp(min=1e-3).log()
     regret = (measured - measured.masked_fill(~timed, torch.inf).amin(1, keepdim=True)) * timed
     weights = timed * torch.exp(-4 * regret)  # Tactics far from the best need only look bad.
     log_rates = torch.tensor(cost.RATES, dtype=torch.float64).log().requires_grad_()
-    optimizer = torch.optim.Adam([log_rates], lr=0.04)
-    for step in range(500):
+    optimizer = torch.optim.Adam([log_rates], lr=0.06)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.03, STEPS)
+    for step in range(STEPS):
         predicted = predict(work, log_rates.exp()).log()
-        error = (weights * (predicted - measured) ** 2).sum() / weights.sum()
+        error = predicted - measured
+        common = (weights * error).sum(1, keepdim=True) / weights.sum(1, keepdim=True)  # It changes no pick.
+        loss = (weights * ((error - common) ** 2 + 0.1 * error**2)).sum() / weights.sum()
         picks = (-predicted / 0.015).masked_fill(~timed, -torch.inf).softmax(1)
-        loss = error + (step > 150) * (picks * (regret + 4 * regret**2)).sum(1).mean()
+        loss += 0.2 * (3 * step > STEPS) * (picks * (regret + 4 * regret**2)).sum(1).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        schedule.step()
     return log_rates.detach().exp()
 
 

@@ -48,9 +48,9 @@ class Timer:
 
     def microseconds(self, copies: Sequence[Gemm], tactics: Sequence[Tactic]) -> list[float]:
         """The GPU replays one graph while the host captures the next."""
-        timed = []
+        timed = {}
         with torch.cuda.stream(self.stream):
-            for tactic in tactics:
+            for tactic in random.sample(tactics, len(tactics)):  # So that the drift of the clocks favours no kind.
                 plan, graph = plan_gemm(copies[0], tactic), torch.cuda.CUDAGraph()
                 graph.capture_begin(capture_error_mode="relaxed")
                 for gemm in copies:
@@ -60,9 +60,12 @@ class Timer:
                 for event in events:
                     graph.replay()
                     event.record()
-                timed.append((graph, events))
+                timed[tactic] = graph, events
         torch.cuda.synchronize()
-        return [min(x.elapsed_time(y), y.elapsed_time(z)) * 1e3 / len(copies) for _, (x, y, z) in timed]
+        return [
+            min(x.elapsed_time(y), y.elapsed_time(z)) * 1e3 / len(copies)
+            for _, (x, y, z) in map(timed.__getitem__, tactics)
+        ]
 
 
 def random_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:

@@ -36,7 +36,8 @@ def dense(case: Case, libraries: Libraries) -> Problem:
     expected = exact_product((a, scale_a), (b, scale_b))
     scale_a, weights, d = column_major(scale_a), cold_copies(b), torch.empty(m, n, dtype=torch.bfloat16)
 
-    calls = each(libraries, lambda library, i: library.fp8_gemm_nt((a, scale_a), (weights[i], scale_b), d))
+    lhs = a, scale_a
+    calls = each(libraries, lambda library, i: library.fp8_gemm_nt(lhs, (weights[i], scale_b), d, compiled_dims="nk"))
     calls["cuBLASLt"] = lambda i: torch._scaled_mm(a, weights[i].T, scale_a, scale_b.T, out_dtype=d.dtype, out=d)
     return Problem(checked(calls, d, expected), 2 * m * n * k, a.nbytes + b.nbytes + d.nbytes, len(weights))
 

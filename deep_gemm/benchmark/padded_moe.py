@@ -50,7 +50,7 @@ def _dispatch(words: Tensor, scales: Tensor, ids: Tensor, experts: int) -> tuple
     sizes = align(ranks[:, -1], BLOCK)
     rows = (sizes.cumsum(dim=0) - sizes)[ids] + ranks[ids, pairs] - 1
 
-    blocks = (ids.shape[0] + torch.sym_min(ids.shape[0], experts) * (BLOCK - 1)) // BLOCK
+    blocks = (ids.shape[0] + min(ids.shape[0], experts) * (BLOCK - 1)) // BLOCK
     row_ids = ids.new_full((blocks * BLOCK,), -1, dtype=torch.int32)
     row_ids[rows] = ids.int()
     return rows, row_ids, *_scatter(words[pairs // top_k], scales[pairs // top_k], rows, row_ids)
