@@ -37,7 +37,6 @@ public:
     DG_DRIVER_FUNCTION(cuKernelGetAttribute);
     DG_DRIVER_FUNCTION(cuKernelSetAttribute);
     DG_DRIVER_FUNCTION(cuKernelGetFunction);
-    DG_DRIVER_FUNCTION(cuOccupancyMaxActiveClusters);
     DG_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
     DG_DRIVER_FUNCTION(cuLaunchKernelEx);
 

@@ -65,18 +65,6 @@ public:
         }
     }
 
-    // How many clusters the device holds at once. A cluster cannot span GPCs, so some SMs may be of no use.
-    int max_active_clusters() const {
-        const DeviceGuard guard(kernel_.device);
-        const RelaxedCapture relaxed;
-        CUlaunchAttribute attribute = cluster_attribute();
-        const CUlaunchConfig config{cluster_, 1, 1, threads_, 1, 1, shared_bytes_, nullptr, &attribute, 1};
-        int clusters = 0;
-        driver().check(driver().cuOccupancyMaxActiveClusters(&clusters, function(guard), &config),
-                       "find the occupancy of", name_);
-        return clusters;
-    }
-
 private:
     CUfunction function(const DeviceGuard& guard) const {
         return guard.in_primary_context() ? kernel_.primary_context : reinterpret_cast<CUfunction>(kernel_.any_context);

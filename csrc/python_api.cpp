@@ -94,8 +94,7 @@ PYBIND11_MODULE(_C, module) {
     py::class_<Plan> plan(module, "Plan", py::module_local());
     plan.def(py::init<Kernel&, int, Parameters, std::array<Value, 3>, unsigned, int, unsigned, bool>(), "kernel"_a,
              "device"_a, "parameters"_a, "grid"_a, "threads"_a, "shared_bytes"_a, "cluster"_a, "pdl"_a)
-        .def_property_readonly("name", &Plan::name)
-        .def("max_active_clusters", &Plan::max_active_clusters, py::call_guard<py::gil_scoped_release>());
+        .def_property_readonly("name", &Plan::name);
     plan.attr("launch") = py::reinterpret_steal<py::object>(
         PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(plan.ptr()), &launch_method));
 

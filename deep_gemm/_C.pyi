@@ -46,8 +46,5 @@ class Plan:
     def launch(self, stream: int, /, *arguments: float) -> None:
         """Queues the kernel, unless its grid is empty or compile mode is on. Spare arguments are ignored."""
 
-    def max_active_clusters(self) -> int:
-        """How many of the plan's clusters the device can run at once."""
-
 def set_compile_only(flag: bool, /) -> None: ...
 def get_compile_only() -> bool: ...

@@ -204,11 +204,6 @@ class TestLaunchShape:
         plan.launch(STREAM)
         assert len(driver.launches) == 1
 
-    @pytest.mark.parametrize(("cluster", "kib", "expected"), [(1, 200, 132), (2, 200, 66), (4, 200, 32), (2, 100, 132)])
-    def test_max_active_clusters(self, driver, cluster, kib, expected):
-        driver.context = None
-        assert plan_for(grid=(Arg(0),), cluster=cluster, shared_bytes=kib * 1024).max_active_clusters() == expected
-
 
 class TestLoading:
     def test_plans_of_one_kernel_share_it_at_any_size_on_any_device(self, driver):

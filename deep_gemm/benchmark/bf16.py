@@ -27,7 +27,7 @@ from deep_gemm.testing import count_bytes
 def dense(case: Case, libraries: Libraries) -> Problem:
     a, weights = gaussian(case.m, case.k), cold_copies(gaussian(case.n, case.k))
     d = a.new_empty(case.m, case.n)
-    calls = each(libraries, lambda library, i: library.bf16_gemm_nt(a, weights[i], d))
+    calls = each(libraries, lambda library, i: library.bf16_gemm_nt(a, weights[i], d, compiled_dims="nk"))
     calls["torch.matmul"] = lambda i: torch.matmul(a, weights[i].T, out=d)
     contenders = checked(calls, d, a.float() @ weights[0].float().T)
     return Problem(contenders, 2 * d.numel() * case.k, count_bytes(a, weights[0], d), len(weights))

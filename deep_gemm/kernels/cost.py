@@ -88,6 +88,7 @@ RATES = Work(
     mma_energy=4.6e-07,
 )
 _LIMITS = slice(0, 1), slice(1, 3), slice(3, 5), slice(5, 7), slice(7, 9), slice(9, 13)
+_LOOKING_AHEAD = 0.75  # What is left of the exposed clocks in a loop that waits for its next stage under an MMA.
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
 
 
@@ -128,10 +129,11 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     ring = max(tactic.stages - (not exposed), 1) * stage_blocks  # Blocks of K that can be in flight.
     weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * slabs * width
     operand_rows = slabs * (SLAB_ROWS + width * (2 if problem.format.scale_columns == 1 else 1))  # And column scales.
+    waiting = _LOOKING_AHEAD if slabs > warpgroups else 1
     return Work(
         mma_clocks=busiest * mma_clocks,
         shared_rows=busiest * (operand_rows + box + columns),
-        exposed_clocks=busiest * mma_clocks * (exposed and not thin and warpgroups < 3),
+        exposed_clocks=busiest * mma_clocks * (exposed and not thin and warpgroups < 3) * waiting,
         loaded_rows=busiest * (box + columns),
         missing_rows=blocks * (missing + across * columns - n),
         stages=in_turn / stage_blocks,

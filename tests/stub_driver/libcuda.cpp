@@ -30,7 +30,6 @@ enum Result {
 enum { kDeviceMaxSharedOptIn = 97, kStaticShared = 1, kMaxDynamicShared = 8, kCarveout = 9 };
 enum { kClusterDimension = 4, kProgrammaticSerialization = 6, kCaptureRelaxed = 2 };
 constexpr int kDevices = 2, kOptInBytes = 227 * 1024, kSharedBytesPerSm = 228 * 1024, kDefaultBytes = 48 * 1024;
-constexpr int kSmsOfGpc[] = {16, 16, 16, 16, 16, 16, 18, 18};
 
 struct Context {
     int device;
@@ -256,17 +255,6 @@ int cuKernelSetAttribute(int attribute, int value, Handle* handle, int device) {
         REQUIRE(attribute == kCarveout && value >= -1 && value <= 100, kInvalidValue);
         kernel.carveout[device] = value;
     }
-    return kSuccess;
-}
-
-int cuOccupancyMaxActiveClusters(int* clusters, Handle* handle, const LaunchConfig* config) {
-    if (const int error = check_config(*config, *handle)) return error;
-    const unsigned* cluster = find_attribute(*config, kClusterDimension);
-    REQUIRE(cluster != nullptr, kInvalidClusterSize);
-    const unsigned block_bytes = config->shared_bytes + handle->kernel->static_bytes + 1024;
-    const int blocks_per_sm = std::min({kSharedBytesPerSm / block_bytes, 2048 / config->block[0], 32u});
-    *clusters = 0;
-    for (const int sms : kSmsOfGpc) *clusters += sms * blocks_per_sm / cluster[0];
     return kSuccess;
 }
 

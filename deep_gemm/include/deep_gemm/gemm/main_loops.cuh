@@ -43,7 +43,7 @@ struct ScaledLoop {
         constexpr bool kLooksAhead = kSteps > 1;
         Values partials[kPartials];
         Promotion promotions[kBlocks];
-        uint32_t stages[kBlocks];
+        uint32_t stages[kBlocks] = {};
         const auto load_scales = [&](int block) { promotions[block].load(reader.scales(stages[block]), scale_row); };
         const auto acquire = [&](int block) {
             stages[block] = reader.acquire();

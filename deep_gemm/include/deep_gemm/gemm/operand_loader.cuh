@@ -19,12 +19,10 @@ class OperandLoader {
         static constexpr int kCount = kCount_;
         static constexpr bool kAlways = kAlways_;
     };
-    using BoxesA = Boxes<Scheduler::kRaggedRows ? 4
-                         : Config::kTransposedA ? Shape::kRows / kSlabRows
-                                                : 1,
-                         !Scheduler::kRaggedRows && !Config::kTransposedA>;
-    using BoxesB =
-        Boxes<Config::kTransposedB ? Shape::kColumns / kSlabRows : 1 + Epilogue::kGated, !Config::kTransposedB>;
+    static constexpr int kBoxesA = Config::kTransposedA ? Shape::kRows / kSlabRows : 1;
+    static constexpr int kBoxesB = Config::kTransposedB ? Shape::kColumns / kSlabRows : 1 + Epilogue::kGated;
+    using BoxesA = cute::conditional_t<Scheduler::kRaggedRows, Boxes<4, false>, Boxes<kBoxesA, !Config::kTransposedA>>;
+    using BoxesB = Boxes<kBoxesB, !Config::kTransposedB>;
 
 public:
     DG_DEVICE OperandLoader(const Params& params, WideShared<Config>& shared)
@@ -91,7 +89,7 @@ private:
         wait_for_previous_grid();  // As late as can be, so that the first load follows at once.
         allow_next_grid();
 
-        RingCursor after{};
+        RingCursor after{};  // Zeros in every lane but the one that loads.
         if (cute::elect_one_sync()) {
             RingCursor ring = ring_;
 #pragma unroll 1

@@ -27,7 +27,7 @@ struct WideGemm {
         TensorMap tail;  // `a` in shorter boxes, for the last rows: TMA is slow to fill in those beyond a tensor.
         typename Scheduler::Params scheduler;
         Teamwork team;
-        int box_rows, box_columns;  // Rows in one load of `a` and of `b`. Boxes with no live row are left out.
+        int box_rows, box_columns;  // Rows in one load of `a` and of `b`.
         int tail_box_rows;          // Zero if there is no `tail`.
         int band_tiles;             // See `in_bands`.
     };

@@ -68,7 +68,9 @@ private:
     DG_DEVICE void load_keys(int key_in_tile, int slot, int page) {
         const int stage = key_ring_.stage;
         key_ring_.wait_until_empty(shared_.key_barriers);
-        fence_before_copy_engine();  // The math warps read the scales with ordinary loads.
+        // The math warps may release a stage before its scales reach them. In the first lap nobody has read any.
+        has_readers_ |= key_ring_.phase;
+        if (has_readers_) fence_before_copy_engine();
         if (cute::elect_one_sync()) {
             Barrier& full = shared_.key_barriers[stage].full;
             full.arrive_expecting(params_.source.box_keys() * (Config::kHeadDim + sizeof(float)));
@@ -80,6 +82,7 @@ private:
     const Problem<Keys>& params_;
     Shared<Config>& shared_;
     RingCursor query_ring_, key_ring_;
+    uint32_t has_readers_ = 0;
 };
 
 }  // namespace deep_gemm::logits
