@@ -58,14 +58,14 @@ def test_every_problem_passes_its_own_check(device, case):
 
 
 def test_one_wrong_row_or_a_refusal_keeps_a_contender_out():
-    def careless(a, b, d):
+    def careless(a, b, d, compiled_dims):
         deep_gemm.fp8_gemm_nt(a, b, d)
         d[77] *= 1.02
 
-    def refusing(a, b, d):
+    def refusing(a, b, d, compiled_dims):
         raise RuntimeError("no such shape\nand a long story")
 
-    gemms = {OURS: deep_gemm.fp8_gemm_nt, "careless": careless, "idle": lambda *_: None, "refusing": refusing}
+    gemms = {OURS: deep_gemm.fp8_gemm_nt, "careless": careless, "idle": lambda *_, **__: None, "refusing": refusing}
     libraries = {name: SimpleNamespace(fp8_gemm_nt=gemm) for name, gemm in gemms.items()}
     calls, faults = measure.check(measure.build(SMALL[0], libraries, "cpu"))
     assert calls.keys() & gemms.keys() == {OURS}

@@ -110,7 +110,7 @@ def test_the_driver_accepts_every_shape(heads, head_dim):
     assert len(driver.launches) == 9
     for launch in driver.launches:
         assert launch["block_rows"] <= launch["weights"].box[1]
-        assert (launch.spec in kernels.all_specs()) == (head_dim == 128)
+        assert launch.spec in kernels.all_specs()
 
 
 def off_by_one_byte(tensor):
