@@ -22,13 +22,18 @@ from deep_gemm.kernels.problem import Problem, bucket
 from deep_gemm.kernels.tactic import Tactic
 from deep_gemm.ops.gemm import Gemm
 from deep_gemm.ops.gemm_plan import launch, plan_gemm
+from deep_gemm.runtime.plan import Plan
+from deep_gemm.runtime.settings import set_pdl
 
 POOL_BYTES = 1 << 30
 COLD_BYTES = 160 << 20  # Three times the L2: a replay finds none of its weights there.
 
 
 class Timer:
-    """Times back-to-back launches in a CUDA graph, each on other weights."""
+    """Times launches in a CUDA graph, each on other weights.
+
+    Every other one may start before the last has ended: a GEMM follows a like kernel about as often as it starts cold.
+    """
 
     def __init__(self) -> None:
         noise = (torch.randn(POOL_BYTES // 16, device="cuda") * 128).clamp(-448, 448)
@@ -51,10 +56,10 @@ class Timer:
         timed = {}
         with torch.cuda.stream(self.stream):
             for tactic in random.sample(tactics, len(tactics)):  # So that the drift of the clocks favours no kind.
-                plan, graph = plan_gemm(copies[0], tactic), torch.cuda.CUDAGraph()
+                plans, graph = [_plan(copies[0], tactic, pdl) for pdl in (False, True)], torch.cuda.CUDAGraph()
                 graph.capture_begin(capture_error_mode="relaxed")
-                for gemm in copies:
-                    launch(plan, gemm, 1.0)
+                for index, gemm in enumerate(copies):
+                    launch(plans[index % 2], gemm, 1.0)
                 graph.capture_end()
                 events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
                 for event in events:
@@ -66,6 +71,11 @@ class Timer:
             min(x.elapsed_time(y), y.elapsed_time(z)) * 1e3 / len(copies)
             for _, (x, y, z) in map(timed.__getitem__, tactics)
         ]
+
+
+def _plan(gemm: Gemm, tactic: Tactic, pdl: bool) -> Plan:
+    set_pdl(pdl)
+    return plan_gemm(gemm, tactic)
 
 
 def random_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:

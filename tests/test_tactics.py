@@ -66,6 +66,10 @@ def test_wide(config, force):
             dense_case(config, m, n, 128, bias=torch.float32, **extras).run()
             for rows in (3 * config.rows - 5, 3 * config.rows):  # The last tile needs no shorter box.
                 dense_case(config, rows, n, 384, values="integer").run()
+            # With a stage for each block of K, `a` stays in the ring whenever a CTA's next tile has the same rows.
+            k = config.max_stages * config.format.block_k
+            for rows in (2 * config.rows - 5, 5 * config.rows):
+                dense_case(config, rows, n, k, values="integer").lay_out(**aligned).run()
 
 
 @named(grouped.M_GROUPED, "packed", "general")

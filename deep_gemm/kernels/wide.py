@@ -66,7 +66,9 @@ class WideConfig:
 
     @cached_property
     def partials(self) -> int:
-        """Two let a product be promoted under the next MMA."""
+        """Two let a product be promoted under the next MMA, but keep each stage for longer."""
+        if self.warpgroups > 1 and self.columns <= 64:  # Another warpgroup's MMA hides so short a promotion.
+            return 1
         scales = self.step_columns // 2 if self.format.scale_columns == 1 else 4 * self._runs
         return 2 if self._spare_registers >= self.step_columns // 2 + scales + 20 else 1
 
@@ -77,10 +79,12 @@ class WideConfig:
 
     @cached_property
     def unroll(self) -> int:
-        """Blocks of K in one turn of the main loop. With two partials the tensor cores run dry after each turn."""
-        if self.format.scale_columns == 1:
-            return 5 if self.partials == 2 else 1  # Longer turns leave too few registers for the scales.
-        return 11 if self.partials == 2 and self.rows * self.columns >= 64 * 128 else 5
+        """Blocks of K in one turn of the main loop. Longer turns stall less often, but their code takes time to fetch."""
+        if self.partials == 2:
+            return 2 if self.rows * self.columns >= 128 * 128 else 4
+        if self.format.scale_columns == 1:  # Longer turns leave too few registers for the scales.
+            return 1
+        return 3 if self.rows * self.columns == SLAB_ROWS * self.warpgroups * self.step_columns else 2
 
     @cached_property
     def store_columns(self) -> int:

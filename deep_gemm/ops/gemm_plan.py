@@ -123,19 +123,22 @@ def plan_gemm(gemm: Gemm, tactic: Tactic, more: Values | None = None) -> Plan:
 
 
 def operand_maps(prefix: str, gemm: Gemm, tactic: Tactic) -> Values:
-    """The maps count bytes along their first dimension, whatever the dtype."""
+    """The maps count bytes along their first dimension, whatever the dtype.
+
+    L2 fetches 256 bytes of `a` at a time, but only 128 of `b`: more would hold up the first stage of cold weights.
+    """
     operands = tactic.config.format
 
-    def tensor_map(x: Tensor, address: Arg, rows: Arg | int, box_rows: int, transposed: bool) -> TensorMap:
+    def tensor_map(x: Tensor, address: Arg, rows: Arg | int, box_rows: int, transposed: bool, fetch: int) -> TensorMap:
         row_bytes, k = operands.row_bytes, x.shape[-1]
         sizes: tuple[Arg | int, Arg | int] = k * x.element_size(), rows
         if transposed:
             x, sizes, box_rows = x.mT, (rows._replace(times=2) if isinstance(rows, Arg) else 2 * rows, k), SLAB_ROWS
-        return TensorMap("uint8", address, *_geometry(x, *sizes), (row_bytes, box_rows, 1), row_bytes, 256)
+        return TensorMap("uint8", address, *_geometry(x, *sizes), (row_bytes, box_rows, 1), row_bytes, fetch)
 
     return {
-        f"{prefix}a": tensor_map(gemm.a, A, M, tactic.box_rows, operands.transposed_a),
-        f"{prefix}b": tensor_map(gemm.b, B, gemm.b.shape[-2], tactic.box_columns, operands.transposed_b),
+        f"{prefix}a": tensor_map(gemm.a, A, M, tactic.box_rows, operands.transposed_a, 256),
+        f"{prefix}b": tensor_map(gemm.b, B, gemm.b.shape[-2], tactic.box_columns, operands.transposed_b, 128),
     }
 
 

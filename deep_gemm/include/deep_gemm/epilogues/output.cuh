@@ -114,9 +114,14 @@ struct Output {
     int has_map;  // Whether this kernel stages rows in the dtype of `d`, and can take that route.
     HeadGaps heads;
 
+    // With no bias, the value whose addition changes no bit of anything.
+    DG_DEVICE float4 bias_of(int column) const {
+        return bias.data ? bias.load(0, 0, column, columns) : float4{-0.0f, -0.0f, -0.0f, -0.0f};
+    }
+
     DG_DEVICE float4 scale_and_bias(int column, float4 x) const {
-        x = {__fmul_rn(alpha, x.x), __fmul_rn(alpha, x.y), __fmul_rn(alpha, x.z), __fmul_rn(alpha, x.w)};
-        return bias.data ? add_rounded(x, bias.load(0, 0, column, columns)) : x;
+        const float4 y = bias_of(column);
+        return {fmaf(alpha, x.x, y.x), fmaf(alpha, x.y, y.y), fmaf(alpha, x.z, y.z), fmaf(alpha, x.w, y.w)};
     }
 
     // Adds `c` and stores. Columns past the end are dropped; the caller checks the row.

@@ -32,7 +32,10 @@ public:
     };
 
     DG_DEVICE StagedEpilogue(const Output& output, Shared& shared, int warp, int)
-        : output_(output), buffer_(shared.rows[warp]), warp_(warp) {}
+        : output_(output),
+          buffer_(shared.rows[warp]),
+          warp_(warp),
+          plain_(kBytes == 2 && uniform<int>(output.is_plain() && output.alpha == 1)) {}
 
     // A whole warpgroup stores one step of a tile. It may change that step's totals.
     DG_DEVICE void store(const Tile& tile, int step, Values (&totals)[Shape::kSteps]) {
@@ -40,15 +43,8 @@ public:
         lane_ = fresh_lane_index();
         const int slab_row = Shape::slab_row(warp_ / 4, step), row = slab_row + warp_ % 4 * kWarpRows;
         const Place place{tile.d_batch, tile.row + row, tile.column + Shape::step_column(step), tile.rows - row};
-        if (place.rows > 0 && place.column < output_.columns) {
-            if (output_.alpha != 1 || output_.bias.data) scale_and_bias(place.column, values);
-#pragma unroll
-            for (int first = 0; first < Shape::kStepColumns; first += kColumns) {
-                wait_for_buffer();
-                stage(values, first / 2);
-                send({place.batch, place.row, place.column + first, place.rows});
-            }
-        }
+        if (place.rows > 0 && place.column < output_.columns)
+            plain_ ? store_rows<true>(place, values) : store_rows<false>(place, values);
         if constexpr (Config::Scheduler::kRaggedRows) {
             static_assert(Shape::kColumnSteps == 1, "a slab is signalled after its only step");
             if (output_.signal && slab_row < tile.rows && tile.column < output_.columns)
@@ -70,6 +66,18 @@ public:
     DG_DEVICE void finish() { cute::tma_store_wait<0>(); }
 
 private:
+    // Nothing hides the last tile's store, so the usual output has a short path of its own.
+    template <bool kPlain>
+    DG_DEVICE void store_rows(const Place& place, Values& values) {
+        if (!kPlain && (output_.alpha != 1 || output_.bias.data)) scale_and_bias(place.column, values);
+#pragma unroll
+        for (int first = 0; first < Shape::kStepColumns; first += kColumns) {
+            wait_for_buffer();
+            stage<kPlain>(values, first / 2);
+            send<kPlain>({place.batch, place.row, place.column + first, place.rows});
+        }
+    }
+
     // Orders the last round's reads, by lane 0's TMA stores or by any lane, before new writes.
     DG_DEVICE void wait_for_buffer() {
         cute::tma_store_wait<0>();
@@ -84,29 +92,27 @@ private:
     }
 
     DG_DEVICE void scale_and_bias(int column, Values& values) {
-#pragma unroll
-        for (int i = 0; i < Values::kValues; ++i) values[i] = __fmul_rn(output_.alpha, values[i]);
-        if (!output_.bias.data) return;
         // The bias passes through the buffer, from the lanes that read it to those that hold its columns.
         wait_for_buffer();
 #pragma unroll 1
         for (int i = lane_; i < Shape::kStepColumns / 4; i += 32)
-            reinterpret_cast<float4*>(buffer_)[i] = output_.bias.load(0, 0, column + 4 * i, output_.columns);
+            reinterpret_cast<float4*>(buffer_)[i] = output_.bias_of(column + 4 * i);
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < Values::kValues; ++i) {
             const float2 bias = reinterpret_cast<const float2*>(buffer_)[i / 4 * 4 + lane_ % 4];
-            values[i] = __fadd_rn(values[i], i % 2 ? bias.y : bias.x);
+            values[i] = fmaf(output_.alpha, values[i], i % 2 ? bias.y : bias.x);
         }
     }
 
+    template <bool kPlain>
     DG_DEVICE void stage(Values& values, int first) {
         if constexpr (kBytes == 4) {
 #pragma unroll
             for (int i = 0; i < kColumns / 2; i += 2)
                 reinterpret_cast<float2*>(unit(lane_ / 4 + i % 4 * 4, i / 4 * 2 + lane_ % 4 / 2))[lane_ % 2] = {
                     values[first + i], values[first + i + 1]};
-        } else if (output_.d.dtype == Dtype::kBfloat16) {
+        } else if (kPlain || output_.d.dtype == Dtype::kBfloat16) {
             stage_packed<Dtype::kBfloat16>(values, first);
         } else {
             stage_packed<Dtype::kFloat16>(values, first);
@@ -123,6 +129,7 @@ private:
         }
     }
 
+    template <bool kPlain>
     DG_DEVICE void send(const Place& place) {
         fence_before_copy_engine();
         __syncwarp();
@@ -133,7 +140,8 @@ private:
 #pragma unroll
         for (int box = 0; box < kRowBytes / kBoxBytes; ++box) {
             const uint8_t* from = buffer_ + box * kWarpRows * kBoxBytes;
-            const int column = output_.heads.place(place.column + box * kBoxBytes / kBytes);
+            const int logical = place.column + box * kBoxBytes / kBytes;
+            const int column = kPlain ? logical : output_.heads.place(logical);
             if (kBytes == 4 && output_.route == Output::kTmaAdd)
                 output_.map.add(from, column, place.row, place.batch);
             else
@@ -172,6 +180,7 @@ private:
     const Output& output_;
     uint8_t* buffer_;
     int warp_, lane_;
+    const bool plain_;  // Read once: a first look at any line of the parameters takes 100 clocks.
 };
 
 }  // namespace deep_gemm

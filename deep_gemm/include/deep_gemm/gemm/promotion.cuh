@@ -70,4 +70,8 @@ struct ColumnPromotion {
     }
 };
 
+template <class Config, int kRowSteps>
+using Promotion = cute::conditional_t<Config::kScaleColumns == 1, ColumnPromotion<Config, kRowSteps>,
+                                      BlockPromotion<Config, kRowSteps>>;
+
 }  // namespace deep_gemm

@@ -21,14 +21,17 @@ public:
     // So many of the tile's first blocks travel by bulk copy.
     DG_DEVICE int bulk_blocks() const { return bulk_blocks_; }
 
+    DG_DEVICE int bulk_bytes() const { return round_up<uint32_t>(count_, 4) * sizeof(float); }
+
+    DG_DEVICE void skip(int blocks) { from_ += blocks * scales_.block_stride; }
+
     // A whole warp calls this. Returns the bytes for which the barrier must still be told to wait.
     DG_DEVICE int load(float* to, Barrier& full, bool in_bulk) {
         const float* from = from_;
         from_ += scales_.block_stride;
         if (in_bulk) {
-            const int bytes = round_up<uint32_t>(count_, 4) * sizeof(float);
-            if (cute::elect_one_sync()) copy_bulk(to, from, bytes, full);
-            return bytes;
+            if (cute::elect_one_sync()) copy_bulk(to, from, bulk_bytes(), full);
+            return bulk_bytes();
         }
         const uint32_t lane = fresh_lane_index();
         from += lane * scales_.row_stride;
@@ -67,8 +70,8 @@ public:
         for (int run = 0; run < Shape::kRuns; ++run) held_[run] = *of_run(run);
     }
 
-    DG_DEVICE void write(float* runs, int block) const {
-        if (lane_index() != (block & 31)) return;
+    // This lane's block.
+    DG_DEVICE void write(float* runs) const {
 #pragma unroll
         for (int run = 0; run < Shape::kRuns; ++run) runs[run] = held_[run];
     }
@@ -79,22 +82,49 @@ private:
     float held_[Shape::kRuns];
 };
 
+template <class Config>
+using RowScalesOfA = RowScaleStream<WideShape<Config>::kRows + (Config::Scheduler::kRaggedRows ? 3 : 0)>;
+
+// Asks for the scales of all the empty ring at once: a little later they would queue behind megabytes of tiles.
+// Returns the number of stages filled.
+template <class Config>
+DG_DEVICE int fill_empty_ring(const Operands& operands, WideShared<Config>& shared, const Tile& tile) {
+    RowScalesOfA<Config> rows(operands.scale_a, tile, tile.a_batch, tile.row, tile.rows, operands.m);
+    const int stages = min(operands.stages, rows.bulk_blocks());
+    if (stages <= 0) return 0;
+    BlockScaleStream<Config> blocks(operands, tile);
+    blocks.fetch(0);
+#pragma unroll 1
+    for (int stage = 0; stage < stages; ++stage)
+        rows.load(shared.scales[stage].rows, shared.barriers[stage].full, true);
+    if (const int stage = lane_index(); stage < stages) {
+        blocks.write(shared.scales[stage].runs);
+        shared.barriers[stage].full.arrive_expecting(rows.bulk_bytes());
+    }
+    __syncwarp();
+    return stages;
+}
+
 // A whole warp runs this.
 template <class Config>
-DG_DEVICE void load_scales(const Operands& operands, WideShared<Config>& shared) {
+DG_DEVICE void load_scales(const Operands& operands, WideShared<Config>& shared, const Tile& first) {
     using Shape = WideShape<Config>;
     constexpr bool kColumnScales = Config::kScaleColumns == 1;
-    RingCursor ring;
+    int filled = 0;
+    if constexpr (!kColumnScales && !Config::Scheduler::kReadsLayout)
+        filled = fill_empty_ring(operands, shared, first.in_uniform_registers());
+    RingCursor ring = filled < operands.stages ? RingCursor{uint32_t(filled), 0} : RingCursor{0, 1};
     uint32_t has_readers = 0;
-    for (uint32_t index = 0;; shared.queue.release(index++)) {
+    for (uint32_t index = 0;; shared.queue.release(index++), filled = 0) {
         const Tile& tile = shared.queue.wait(index);
         if (tile.rows == Tile::kNoMore) break;
 
-        RowScaleStream<Shape::kRows + (Config::Scheduler::kRaggedRows ? 3 : 0)> rows(
-            operands.scale_a, tile, tile.a_batch, tile.row, tile.rows, operands.m);
+        RowScalesOfA<Config> rows(operands.scale_a, tile, tile.a_batch, tile.row, tile.rows, operands.m);
+        rows.skip(filled);
         RowScaleStream<Shape::kColumns> columns(operands.scale_b, tile, tile.b_batch, tile.column,
                                                 min(operands.n - tile.column, Shape::kColumns), operands.n);
         BlockScaleStream<Config> blocks(operands, tile);
+        int fetched = 0;
         const auto fill_stage = [&](int block, bool rows_in_bulk, bool columns_in_bulk) {
             auto& stage = shared.scales[ring.stage];
             Barrier& full = shared.barriers[ring.stage].full;
@@ -104,8 +134,8 @@ DG_DEVICE void load_scales(const Operands& operands, WideShared<Config>& shared)
             int bytes = rows.load(stage.rows, full, rows_in_bulk);
             if constexpr (kColumnScales)
                 bytes += columns.load(stage.runs, full, columns_in_bulk);
-            else
-                blocks.write(stage.runs, block);
+            else if (lane_index() == block - fetched)
+                blocks.write(stage.runs);
             __syncwarp();  // Every lane's write and hold comes before the arrival, which may end the phase.
             if (cute::elect_one_sync()) full.arrive_expecting(bytes);
             ring.advance(operands.stages);
@@ -115,10 +145,10 @@ DG_DEVICE void load_scales(const Operands& operands, WideShared<Config>& shared)
         const int bulk_columns = kColumnScales ? uniform(columns.bulk_blocks()) : 0;
         if constexpr (kColumnScales) wait_for_previous_grid();
 #pragma unroll 1
-        for (int block = 0; block < k_blocks;) {
+        for (int block = filled; block < k_blocks;) {
             const int end = kColumnScales ? k_blocks : min(block + 32, k_blocks);
             if constexpr (!kColumnScales) {
-                blocks.fetch(block);
+                blocks.fetch(fetched = block);
 #pragma unroll 1  // The usual case has a short loop of its own, to keep up with small tiles.
                 for (; block < min(end, bulk_rows); ++block) fill_stage(block, true, false);
             }

@@ -32,6 +32,14 @@ public:
         if (releases_) empty_.plus_bytes(stage * sizeof(StageBarriers)).arrive();
     }
 
+    // Starts the FP8 MMA of one step, as a group of its own.
+    DG_DEVICE void start_product(uint32_t stage, int step, typename Shape::Values& product) const {
+        product.pin();
+        cute::warpgroup_arrive();
+        product.template multiply<Config::kRowBytes>(a(stage, step), b(stage, step));
+        cute::warpgroup_commit_batch();
+    }
+
     DG_DEVICE TileAddress a(uint32_t stage, int step) const { return at(a_, stage, Shape::slab_row(0, step)); }
     DG_DEVICE TileAddress b(uint32_t stage, int step) const { return at(b_, stage, Shape::step_column(step)); }
     DG_DEVICE const typename Shape::StageScales& scales(uint32_t stage) const { return shared_.scales[stage]; }

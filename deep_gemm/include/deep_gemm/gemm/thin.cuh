@@ -51,7 +51,7 @@ public:
         }
         if (const int column = work.column + threadIdx.x / 2; warp < kMathWarps && column < params.operands.n)
             params.operands.head_start.prefetch(work.batch, column, work.k_begin * kBlockK);
-        init_ring(shared.barriers, params.operands.stages, 1, kMathWarps);
+        if (warp < 4) init_ring(shared.barriers, warp, 1, kMathWarps);
         if (threadIdx.x == 96) shared.sum.init(params.parts);
         publish_barriers(params.parts > 1);
 

@@ -22,6 +22,8 @@ struct WideShape {
 
     using Values = Accumulator<kStepColumns>;
 
+    DG_DEVICE static constexpr bool divides_k() { return Config::Epilogue::kSingleTile; }
+
     DG_DEVICE static constexpr int slab_row(int warpgroup, int step) {
         return (step % kRowSteps * kWarpgroups + warpgroup) * kSlabRows;
     }

@@ -63,12 +63,13 @@ struct StageBarriers {
     }
 };
 
-// Every warp of the CTA calls this. The hardware initialises one barrier at a time, so they share the work.
-DG_DEVICE void init_ring(StageBarriers* ring, int stages, int writers, int readers) {
-    const int first = warp_index(), warps = blockDim.x / 32;
+// Warps 0 to 3 call this. The hardware initialises one barrier at a time, and a loop would take six times as long.
+template <int kStages>
+DG_DEVICE void init_ring(StageBarriers (&ring)[kStages], int warp, int writers, int readers) {
     if (!cute::elect_one_sync()) return;
-#pragma unroll 1
-    for (int stage = first; stage < stages; stage += warps) ring[stage].init(writers, readers);
+#pragma unroll
+    for (int first = 0; first < kStages; first += 4)
+        if (first + 4 <= kStages || first + warp < kStages) ring[first + warp].init(writers, readers);
 }
 
 struct RingCursor {

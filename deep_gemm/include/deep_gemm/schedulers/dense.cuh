@@ -36,23 +36,22 @@ struct DenseScheduler : SchedulerDefaults {
         int batches;
     };
 
+    // This CTA's tile at any turn. No CTA is launched without a first.
     template <class Shape, class KernelParams>
-    DG_DEVICE static Tile tile(const KernelParams& params, int index) {
+    DG_DEVICE static Tile tile(const KernelParams& params, int turn) {
         const TileGrid<Shape> grid(params.operands, params.team);
-        const uint32_t parts = params.team.along_k, part = parts > 1 ? cute::block_rank_in_cluster() : 0;
+        const uint32_t index = cute::cluster_id_in_grid().x + turn * cute::cluster_grid_dims().x;
+        if (turn > 0 && index >= grid.size() * params.scheduler.batches) return {.rows = Tile::kNoMore};
         const int batch = quotient(index, grid.size());
         Tile tile = grid.tile(params, index - batch * grid.size());
         tile.a_batch = tile.b_batch = tile.d_batch = batch;
-        tile.k_begin = quotient(part * params.operands.k_blocks, parts);
-        tile.k_blocks = quotient((part + 1) * params.operands.k_blocks, parts) - tile.k_begin;
+        tile.k_blocks = params.operands.k_blocks;
+        if constexpr (Shape::divides_k()) {
+            const uint32_t parts = params.team.along_k, part = cute::block_rank_in_cluster();
+            tile.k_begin = part * tile.k_blocks / parts;
+            tile.k_blocks = (part + 1) * tile.k_blocks / parts - tile.k_begin;
+        }
         return tile;
-    }
-
-    template <class Shape, class KernelParams, class Visit>
-    DG_DEVICE static void for_each_tile(const KernelParams& params, Visit visit) {
-        const int count = TileGrid<Shape>(params.operands, params.team).size() * params.scheduler.batches;
-        for (int index = cute::cluster_id_in_grid().x; index < count; index += cute::cluster_grid_dims().x)
-            visit(tile<Shape>(params, index));
     }
 };
 

@@ -75,7 +75,8 @@ private:
     DG_DEVICE static RingCursor cursor(uint32_t index) { return {index % kDepth, index / kDepth % 2}; }
 };
 
-// What a scheduler may override. Each also has `Params` and `for_each_tile`, which a whole warp runs.
+// What a scheduler may override. Each also has `Params`, and either `tile(params, turn)` or, if it reads a layout,
+// `for_each_tile`. A whole warp runs these.
 struct SchedulerDefaults {
     static constexpr bool kRaggedRows = false;  // Tiles start at any row, and rows past a tile's end are another's.
     static constexpr bool kReadsLayout = true;  // Tiles are known only after the previous grid.
