@@ -1,9 +1,12 @@
 """Every kernel in every kind of cluster, whether or not the cost model would pick it for these small shapes."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from deep_gemm.kernels import dense, grouped, tactic
+from deep_gemm.kernels.formats import FP8
 from deep_gemm.runtime import settings
 from tests.support.cases import Contiguous, Dense, KGrouped, Masked
 from tests.support.settings import sm_budget
@@ -70,6 +73,20 @@ def test_wide(config, force):
             k = config.max_stages * config.format.block_k
             for rows in (2 * config.rows - 5, 5 * config.rows):
                 dense_case(config, rows, n, k, values="integer").lay_out(**aligned).run()
+
+
+@named([config for config in dense.WIDE if config.format == FP8], "split", "general", "packed")
+def test_ctas_without_a_tile_write_nothing(config, force):
+    """A plan serves a range of M, so its grid may be larger than a call needs."""
+
+    def oversized(problem, team):
+        return tactic.persistent(problem._replace(m=problem.m + 6 * config.rows), config, team)
+
+    extras = {"c": "separate"} if config.epilogue == "general" else {}
+    for team in [(1, 1, 2)] if config.epilogue == "split" else PAIRS:
+        force(dense, "choose", partial(oversized, team=team))
+        for k in (256, 2048):  # A CTA with no tile might finish before or after the one whose tile it spoils.
+            dense_case(config, 2 * config.rows, 2 * config.columns, k, values="integer", **extras).run()
 
 
 @named(grouped.M_GROUPED, "packed", "general")

@@ -21,13 +21,13 @@ class Work(NamedTuple):
     mma_clocks: float
 
     shared_rows: float  # What the MMAs read from shared memory, and what TMA writes there.
-    exposed_clocks: float  # Of MMAs whose promotion only one other warpgroup can hide.
+    exposed_clocks: float  # Of MMAs whose promotion only one other warpgroup can hide ...
+    lonely_clocks: float  # ... and of those with no other warpgroup at all.
 
     loaded_rows: float  # The copy engine, which is slow on rows beyond a tensor.
     missing_rows: float
 
     stages: float  # One warp's chain of dependent steps.
-    exposed_steps: float
 
     l2_rows_of_a: float
     l2_rows_of_b: float
@@ -35,60 +35,63 @@ class Work(NamedTuple):
     memory_rows: float
     reread_rows: float  # Weights that several clusters need.
     memory_trips: float  # The weights, over how many of them are in flight at once.
-    uneven_rows: float  # What idle SMs would have read in the last wave.
+    idle_rows: float  # The weights, times the share of SMs that read none.
 
     # These add to the time.
     launches: float
     cold_starts: float  # The next launch cannot start beside this one ...
     queued_starts: float  # ... and the share of its CTAs that finds no room elsewhere.
-    stacked_tiles: float  # Thin tiles above each other, which read the same weights.
     tiles: float
     refills: float  # Of the ring of stages.
-    crowded_blocks: float  # Of K, in CTAs that share an SM.
+    scale_runs: float  # Each is a product to form for every row.
     stored_values: float
-    pairings: float
-    blocks_sharing_a: float
+    last_values: float  # Of the last tile, whose store nothing hides.
+    paired_tiles: float
     blocks_sharing_b: float
+    thin_scales: float  # Products of two scales, which a thin kernel forms at its start.
+    thin_warpgroups: float  # Beyond the first.
+    stacked_tiles: float  # Thin tiles above each other, which read the same weights.
     wide_splits: float
-    parts: float
+    split_rows: float  # Loaded by parts of K above each other, which drift apart.
+    crowded_blocks: float  # Of K, in large clusters that may not all find room at once.
     summed_values: float
-    operand_energy: float  # Under the power limit, work costs time even when it sets no pace.
-    mma_energy: float
+    mma_energy: float  # Under the power limit, work costs time even when it sets no pace.
 
 
 RATES = Work(
-    mma_clocks=0.00042,
-    shared_rows=0.000261,
-    exposed_clocks=0.000186,
-    loaded_rows=0.000856,
-    missing_rows=0.000658,
-    stages=0.0841,
-    exposed_steps=0.0918,
-    l2_rows_of_a=9.63e-06,
-    l2_rows_of_b=7.5e-06,
-    memory_rows=2.98e-05,
-    reread_rows=1.13e-05,
-    memory_trips=0.221,
-    uneven_rows=3.24e-06,
-    launches=1.33,
-    cold_starts=0.523,
-    queued_starts=0.698,
-    stacked_tiles=0.404,
-    tiles=0.0745,
-    refills=0.183,
-    crowded_blocks=0.0208,
-    stored_values=4.34e-05,
-    pairings=0.271,
-    blocks_sharing_a=0.000472,
-    blocks_sharing_b=0.00455,
-    wide_splits=0.321,
-    parts=0.0414,
-    summed_values=0.000171,
-    operand_energy=4.9e-08,
-    mma_energy=4.6e-07,
+    mma_clocks=0.000476,
+    shared_rows=5.1e-05,
+    exposed_clocks=0.000227,
+    lonely_clocks=0.000394,
+    loaded_rows=0.000556,
+    missing_rows=0.000782,
+    stages=0.0939,
+    l2_rows_of_a=7.3e-06,
+    l2_rows_of_b=8.82e-06,
+    memory_rows=2.86e-05,
+    reread_rows=6.86e-06,
+    memory_trips=0.177,
+    idle_rows=4.03e-06,
+    launches=1.79,
+    cold_starts=0.176,
+    queued_starts=0.295,
+    tiles=0.147,
+    refills=0.163,
+    scale_runs=0.0027,
+    stored_values=3.53e-05,
+    last_values=3.95e-05,
+    paired_tiles=0.251,
+    blocks_sharing_b=0.0083,
+    thin_scales=0.000936,
+    thin_warpgroups=0.316,
+    stacked_tiles=0.365,
+    wide_splits=0.599,
+    split_rows=0.000156,
+    crowded_blocks=0.079,
+    summed_values=0.000153,
+    mma_energy=2.49e-07,
 )
-_LIMITS = slice(0, 1), slice(1, 3), slice(3, 5), slice(5, 7), slice(7, 9), slice(9, 13)
-_LOOKING_AHEAD = 0.75  # What is left of the exposed clocks in a loop that waits for its next stage under an MMA.
+_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 7), slice(7, 9), slice(9, 13)
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
 
 
@@ -111,6 +114,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     if thin := isinstance(config, ThinConfig):
         slabs, width, warpgroups, exposed = columns // SLAB_ROWS, rows, columns // SLAB_ROWS, True
         stage_blocks, resident, missing, live = config.stage_blocks, fit, down * box - m, 1.0
+        runs = int(problem.format.scale_columns > 0)
     else:
         width, warpgroups = config.step_columns, config.warpgroups
         slabs, exposed = (
@@ -118,6 +122,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
             config.partials == 1 and problem.format.scale_columns > 0,
         )
         stage_blocks, resident = 1, min(fit, 2) if parts > 1 else 1
+        runs = config.runs if problem.format.scale_columns > 1 else int(problem.format.scale_columns > 0)
         missing = (down - ceil_div(m, rows)) * (tactic.tail_box_rows or box)
         live = ceil_div(m, SLAB_ROWS) * SLAB_ROWS / (down * rows)
     sms = problem.sms if thin or parts > 1 else ctas
@@ -129,35 +134,36 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     ring = max(tactic.stages - (not exposed), 1) * stage_blocks  # Blocks of K that can be in flight.
     weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * slabs * width
     operand_rows = slabs * (SLAB_ROWS + width * (2 if problem.format.scale_columns == 1 else 1))  # And column scales.
-    waiting = _LOOKING_AHEAD if slabs > warpgroups else 1
     return Work(
         mma_clocks=busiest * mma_clocks,
         shared_rows=busiest * (operand_rows + box + columns),
-        exposed_clocks=busiest * mma_clocks * (exposed and not thin and warpgroups < 3) * waiting,
+        exposed_clocks=busiest * mma_clocks * (exposed and not thin and warpgroups < 3),
+        lonely_clocks=busiest * mma_clocks * (warpgroups == 1 and not thin),
         loaded_rows=busiest * (box + columns),
         missing_rows=blocks * (missing + across * columns - n),
         stages=in_turn / stage_blocks,
-        exposed_steps=in_turn / stage_blocks * slabs / warpgroups * exposed,
         l2_rows_of_a=everyone * m / down / tactic.along_n,
         l2_rows_of_b=everyone * columns / tactic.along_m,
         memory_rows=weights,
         reread_rows=weights * (down > tactic.along_m),
         memory_trips=weights * down / (min(tiles, sms * resident) * ring * columns * row_size),
-        uneven_rows=weights * (per_sm * problem.sms / tiles - 1) * (per_sm > 1),
+        idle_rows=weights * max(1 - ctas / problem.sms, 0),
         launches=1,
         cold_starts=fit < 2,
         queued_starts=min(max(2 - problem.sms * fit / ctas, 0), 1),
-        stacked_tiles=thin and down > 1,
         tiles=per_sm,
         refills=in_turn / ring,
-        crowded_blocks=blocks * (min(per_sm, resident) > 1),
+        scale_runs=busiest * slabs * runs,
         stored_values=per_sm * min(rows, m) * columns / parts,
-        pairings=tactic.cluster > parts,
-        blocks_sharing_a=busiest * (tactic.along_n > 1),
+        last_values=rows * columns / parts * (not thin),
+        paired_tiles=per_sm * (tactic.cluster > parts),
         blocks_sharing_b=busiest * (tactic.along_m > 1),
+        thin_scales=per_sm * rows * blocks * thin,
+        thin_warpgroups=(warpgroups - 1) * thin,
+        stacked_tiles=thin and down > 1,
         wide_splits=parts > 1 and not thin,
-        parts=parts - 1,
+        split_rows=blocks * (box + columns) * (parts > 1 and down > 1),
+        crowded_blocks=blocks * (parts > 2 and ctas > 0.85 * problem.sms * resident),
         summed_values=per_sm * rows * columns * (parts > 1),
-        operand_energy=everyone * operand_rows * live,
         mma_energy=everyone * mma_clocks * live,
     )

@@ -12,7 +12,7 @@ from deep_gemm.kernels.problem import Problem
 from deep_gemm.kernels.thin import ThinConfig
 from deep_gemm.kernels.wide import WideConfig
 
-_HEAD_START_BYTES = 4_500_000  # About what memory can deliver in the gap between two kernels.
+_HEAD_START_BYTES = 3_200_000  # About what memory can deliver in the gap between two kernels.
 
 
 class Tactic(NamedTuple):
@@ -42,9 +42,9 @@ class Tactic(NamedTuple):
 
     @property
     def head_start_blocks(self) -> int:
-        """Blocks of K of its weights that each CTA pulls into L2 while it sets up and the previous kernel finishes."""
+        """Blocks of K of its weights that each CTA pulls into L2 while the previous kernel finishes."""
         block_bytes = prod(self.grid) * self.config.columns * self.config.format.row_bytes
-        return 0 if self.config.format.transposed_b else max(_HEAD_START_BYTES // block_bytes, 1)
+        return 0 if self.config.format.transposed_b else max(round(_HEAD_START_BYTES / block_bytes), 1)
 
     def __str__(self) -> str:
         return (

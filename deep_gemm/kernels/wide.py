@@ -54,7 +54,7 @@ class WideConfig:
         return self.columns if self.columns <= 192 or not self.format.scale_columns else self.columns // 2
 
     @cached_property
-    def _runs(self) -> int:
+    def runs(self) -> int:
         """`WideShape::kRuns`."""
         return self.columns // gcd(self.step_columns, self.format.scale_columns)
 
@@ -69,7 +69,7 @@ class WideConfig:
         """Two let a product be promoted under the next MMA, but keep each stage for longer."""
         if self.warpgroups > 1 and self.columns <= 64:  # Another warpgroup's MMA hides so short a promotion.
             return 1
-        scales = self.step_columns // 2 if self.format.scale_columns == 1 else 4 * self._runs
+        scales = self.step_columns // 2 if self.format.scale_columns == 1 else 4 * self.runs
         return 2 if self._spare_registers >= self.step_columns // 2 + scales + 20 else 1
 
     @cached_property
@@ -79,7 +79,7 @@ class WideConfig:
 
     @cached_property
     def unroll(self) -> int:
-        """Blocks of K in one turn of the main loop. Longer turns stall less often, but their code takes time to fetch."""
+        """Blocks of K in one turn of the main loop. Long turns stall less, but their code takes time to fetch."""
         if self.partials == 2:
             return 2 if self.rows * self.columns >= 128 * 128 else 4
         if self.format.scale_columns == 1:  # Longer turns leave too few registers for the scales.
@@ -124,7 +124,7 @@ class WideConfig:
             epilogue = self.rows * 144
         else:
             epilogue = align(4 * self.warpgroups * WARP_ROWS * self._staged_row_bytes, 1024)
-        scales = 4 * (self.rows + 4 + align(self._runs, 4)) * (stages if self.format.scale_columns else 1)
+        scales = 4 * (self.rows + 4 + align(self.runs, 4)) * (stages if self.format.scale_columns else 1)
         return align(epilogue + scales + 16 * stages + _TILE_QUEUE_BYTES, 1024)
 
     @cached_property

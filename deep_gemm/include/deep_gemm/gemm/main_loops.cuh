@@ -8,8 +8,7 @@
 
 namespace deep_gemm {
 
-// FP8: each block of K is multiplied on its own, then scaled and added. Meanwhile other warpgroups use the tensor
-// cores.
+// FP8: each block of K is multiplied on its own, then scaled and added while other warpgroups multiply.
 template <class Config, int kRowSteps>
 struct ScaledLoop {
     using Shape = WideShape<Config>;
@@ -165,7 +164,7 @@ struct PlainLoop {
 
     StageReader<Config>& reader;
     typename Shape::Values (&totals)[Shape::kSteps];
-    typename Shape::Values& partial;
+    typename Shape::Values& partial;  // Only the FP8 loops use this and the next.
     int scale_row;
 
     template <class Vacate>

@@ -22,7 +22,7 @@ struct Scales {
     }
 };
 
-// The start of each CTA's weights, which it pulls into L2 before it has set up, and while the previous grid finishes.
+// The start of each CTA's weights, which it pulls into L2 while the previous grid finishes.
 // L2 is coherent, so that is safe whatever that grid still writes.
 struct HeadStart {
     const uint8_t* b;

@@ -89,7 +89,8 @@ private:
         Scheduler::fill_padding(params);
     }
 
-    DG_DEVICE static void take_head_start(const Params& params, const Tile tile) {
+    // The tile comes by value: reading it in the loop costs the warp its uniform registers from there on.
+    DG_DEVICE static void take_head_start(const Params& params, Tile tile) {
 #pragma unroll 1
         for (int offset = threadIdx.x / 2; offset < Shape::kColumns; offset += Shape::kMathWarps * 16) {
             const int row = b_row<Config>(tile.column, offset, params.operands.n);

@@ -80,8 +80,8 @@ private:
     const int warp_;
     uint32_t index_ = 0;  // Of the tile in hand.
     typename Shape::Values totals_[Shape::kSteps];
-    typename Shape::Values
-        partial_{};  // A local one that a loop may leave unset makes ptxas reserve it twice, and spill.
+    // Not local to the loops, which may leave it unset: ptxas would then reserve it twice, and spill.
+    typename Shape::Values partial_{};
 };
 
 }  // namespace deep_gemm

@@ -22,6 +22,7 @@ struct WideShape {
 
     using Values = Accumulator<kStepColumns>;
 
+    // A function, since the epilogue is itself defined in terms of this shape.
     DG_DEVICE static constexpr bool divides_k() { return Config::Epilogue::kSingleTile; }
 
     DG_DEVICE static constexpr int slab_row(int warpgroup, int step) {

@@ -36,12 +36,12 @@ struct DenseScheduler : SchedulerDefaults {
         int batches;
     };
 
-    // This CTA's tile at any turn. No CTA is launched without a first.
+    // This CTA's tile at any turn. A grid planned for a larger M may leave it none.
     template <class Shape, class KernelParams>
     DG_DEVICE static Tile tile(const KernelParams& params, int turn) {
         const TileGrid<Shape> grid(params.operands, params.team);
         const uint32_t index = cute::cluster_id_in_grid().x + turn * cute::cluster_grid_dims().x;
-        if (turn > 0 && index >= grid.size() * params.scheduler.batches) return {.rows = Tile::kNoMore};
+        if (index >= grid.size() * params.scheduler.batches) return {.rows = Tile::kNoMore};
         const int batch = quotient(index, grid.size());
         Tile tile = grid.tile(params, index - batch * grid.size());
         tile.a_batch = tile.b_batch = tile.d_batch = batch;

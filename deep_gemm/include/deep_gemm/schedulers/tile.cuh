@@ -41,7 +41,7 @@ DG_DEVICE GridPosition in_bands(uint32_t index, uint32_t rows, uint32_t columns,
     return {int(band * band_rows + inside - column * height), int(band % 2 ? columns - 1 - column : column)};
 }
 
-// One warp writes, and every reading warp sees every tile. Each side counts the tiles itself.
+// One warp writes, and every reading warp releases every tile. Each side counts the tiles itself.
 struct TileQueue {
     static constexpr uint32_t kDepth = 8;
 
