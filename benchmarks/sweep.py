@@ -1,6 +1,6 @@
 """Times every candidate tactic of the dense GEMM on many shapes: the data that `fit.py` fits the cost model to.
 
-python benchmarks/sweep.py sweep.jsonl [--shapes 300] [--seed 0]
+python benchmarks/sweep.py sweep.jsonl [--shapes 1000] [--seed 0]
 """
 
 from __future__ import annotations
@@ -110,7 +110,7 @@ def label(tactic: Tactic) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("output", type=Path, help="file to append one JSON line for each shape to")
-    parser.add_argument("--shapes", type=int, default=300)
+    parser.add_argument("--shapes", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", choices=("fp8", "bf16"), default="fp8")
     parser.add_argument(
