@@ -32,7 +32,7 @@ COLD_BYTES = 160 << 20  # Three times the L2: a replay finds none of its weights
 class Timer:
     """Times launches in a CUDA graph, each on other weights.
 
-    Every other one may start before the last has ended: a GEMM follows a like kernel about as often as it starts cold.
+    The first third start cold, as after another kind of kernel. The rest may start before the last has ended.
     """
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Timer:
                 plans, graph = [_plan(copies[0], tactic, pdl) for pdl in (False, True)], torch.cuda.CUDAGraph()
                 graph.capture_begin(capture_error_mode="relaxed")
                 for index, gemm in enumerate(copies):
-                    launch(plans[index % 2], gemm, 1.0)
+                    launch(plans[3 * index >= len(copies)], gemm, 1.0)
                 graph.capture_end()
                 events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
                 for event in events:

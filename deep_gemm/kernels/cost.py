@@ -137,7 +137,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     return Work(
         mma_clocks=busiest * mma_clocks,
         shared_rows=busiest * (operand_rows + box + columns),
-        exposed_clocks=busiest * mma_clocks * (exposed and not thin and warpgroups < 3),
+        exposed_clocks=per_sm * blocks * mma_clocks * (exposed and not thin and warpgroups < 3),
         lonely_clocks=busiest * mma_clocks * (warpgroups == 1 and not thin),
         loaded_rows=busiest * (box + columns),
         missing_rows=blocks * (missing + across * columns - n),
@@ -153,7 +153,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         queued_starts=min(max(2 - problem.sms * fit / ctas, 0), 1),
         tiles=per_sm,
         refills=in_turn / ring,
-        scale_runs=busiest * slabs * runs,
+        scale_runs=per_sm * blocks * slabs * runs,
         stored_values=per_sm * min(rows, m) * columns / parts,
         last_values=rows * columns / parts * (not thin),
         paired_tiles=per_sm * (tactic.cluster > parts),

@@ -17,6 +17,11 @@ class Format(NamedTuple):
         return self.block_k * (1 if self.dtype == "fp8" else 2)
 
     @property
+    def fetch_bytes_of_b(self) -> int:
+        """What L2 fetches at a time. 256 holds up the first stage of cold weights, but suits the finer recipes."""
+        return 128 if self.scale_columns in (0, 128) else 256
+
+    @property
     def suffix(self) -> str:
         """What tells this format from the usual one of its dtype, in a kernel's name."""
         if self.transposed_a or self.transposed_b:

@@ -123,10 +123,7 @@ def plan_gemm(gemm: Gemm, tactic: Tactic, more: Values | None = None) -> Plan:
 
 
 def operand_maps(prefix: str, gemm: Gemm, tactic: Tactic) -> Values:
-    """The maps count bytes along their first dimension, whatever the dtype.
-
-    L2 fetches 256 bytes of `a` at a time, but only 128 of `b`: more would hold up the first stage of cold weights.
-    """
+    """The maps count bytes along their first dimension, whatever the dtype."""
     operands = tactic.config.format
 
     def tensor_map(x: Tensor, address: Arg, rows: Arg | int, box_rows: int, transposed: bool, fetch: int) -> TensorMap:
@@ -138,7 +135,9 @@ def operand_maps(prefix: str, gemm: Gemm, tactic: Tactic) -> Values:
 
     return {
         f"{prefix}a": tensor_map(gemm.a, A, M, tactic.box_rows, operands.transposed_a, 256),
-        f"{prefix}b": tensor_map(gemm.b, B, gemm.b.shape[-2], tactic.box_columns, operands.transposed_b, 128),
+        f"{prefix}b": tensor_map(
+            gemm.b, B, gemm.b.shape[-2], tactic.box_columns, operands.transposed_b, operands.fetch_bytes_of_b
+        ),
     }
 
 

@@ -53,13 +53,13 @@ public:
     }
 
     // Brings what the tile will be added to into L2, a strip of rows for each of its last blocks of K. Otherwise all
-    // CTAs would wait for memory at once, at the end of their tiles.
+    // CTAs would wait for memory at once, at the end of their tiles. A whole warp calls this.
     DG_DEVICE static void prefetch(const Output& output, const Tile& tile, int blocks_left) {
         const int row = blocks_left * kWarpRows;
         if (output.route != Output::kTmaAdd || row >= tile.rows) return;
 #pragma unroll
         for (int column = 0; column < Shape::kColumns; column += kBoxBytes / kBytes)
-            output.map.prefetch(tile.column + column, tile.row + row, tile.d_batch);
+            if (cute::elect_one_sync()) output.map.prefetch(tile.column + column, tile.row + row, tile.d_batch);
     }
 
     // Shared memory must outlive the copy engine's reads of it.

@@ -85,8 +85,7 @@ private:
             if (loads_a)
                 load_boxes<kBoxesA, Config::kTransposedA, kShareA>(a, stage.a, full, block,
                                                                    [&](int offset) { return tile.row + offset; });
-            if constexpr (Epilogue::kMayAdd)
-                if (cute::elect_one_sync()) Epilogue::prefetch(params_.output, tile, end - 1 - block);
+            if constexpr (Epilogue::kMayAdd) Epilogue::prefetch(params_.output, tile, end - 1 - block);
         }
     }
 
