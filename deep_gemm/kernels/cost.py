@@ -36,6 +36,7 @@ class Work(NamedTuple):
     reread_rows: float  # Weights that several clusters need.
     memory_trips: float  # The weights, over how many of them are in flight at once.
     idle_rows: float  # The weights, times the share of SMs that read none.
+    uneven_rows: float  # What SMs with fewer CTAs than others could have read, if the next launch cannot fill in.
 
     # These add to the time.
     launches: float
@@ -48,6 +49,7 @@ class Work(NamedTuple):
     last_values: float  # Of the last tile, whose store nothing hides.
     paired_tiles: float
     blocks_sharing_b: float
+    drifting_rows: float  # Of `b`, in unpaired CTAs that fall out of step over several waves.
     thin_scales: float  # Products of two scales, which a thin kernel forms at its start.
     thin_warpgroups: float  # Beyond the first.
     stacked_tiles: float  # Thin tiles above each other, which read the same weights.
@@ -59,39 +61,41 @@ class Work(NamedTuple):
 
 
 RATES = Work(
-    mma_clocks=0.000476,
-    shared_rows=5.1e-05,
-    exposed_clocks=0.000227,
-    lonely_clocks=0.000394,
-    loaded_rows=0.000556,
-    missing_rows=0.000782,
-    stages=0.0939,
-    l2_rows_of_a=7.3e-06,
-    l2_rows_of_b=8.82e-06,
-    memory_rows=2.86e-05,
-    reread_rows=6.86e-06,
-    memory_trips=0.177,
-    idle_rows=4.03e-06,
-    launches=1.79,
-    cold_starts=0.176,
-    queued_starts=0.295,
+    mma_clocks=0.000464,
+    shared_rows=1.18e-05,
+    exposed_clocks=0.000265,
+    lonely_clocks=0.000506,
+    loaded_rows=0.000544,
+    missing_rows=0.000807,
+    stages=0.0969,
+    l2_rows_of_a=8.27e-06,
+    l2_rows_of_b=6.65e-06,
+    memory_rows=2.96e-05,
+    reread_rows=7.63e-06,
+    memory_trips=0.186,
+    idle_rows=6.2e-06,
+    uneven_rows=6.57e-06,
+    launches=1.6,
+    cold_starts=0.243,
+    queued_starts=0.152,
     tiles=0.147,
-    refills=0.163,
-    scale_runs=0.0027,
-    stored_values=3.53e-05,
-    last_values=3.95e-05,
-    paired_tiles=0.251,
-    blocks_sharing_b=0.0083,
-    thin_scales=0.000936,
-    thin_warpgroups=0.316,
-    stacked_tiles=0.365,
-    wide_splits=0.599,
-    split_rows=0.000156,
-    crowded_blocks=0.079,
-    summed_values=0.000153,
-    mma_energy=2.49e-07,
+    refills=0.143,
+    scale_runs=0.0023,
+    stored_values=3.02e-05,
+    last_values=4.47e-05,
+    paired_tiles=0.302,
+    blocks_sharing_b=0.00675,
+    drifting_rows=7.28e-07,
+    thin_scales=0.000982,
+    thin_warpgroups=0.244,
+    stacked_tiles=0.417,
+    wide_splits=0.576,
+    split_rows=0.000216,
+    crowded_blocks=0.0776,
+    summed_values=0.000154,
+    mma_energy=4.11e-07,
 )
-_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 7), slice(7, 9), slice(9, 13)
+_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 7), slice(7, 9), slice(9, 14)
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
 
 
@@ -134,6 +138,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     ring = max(tactic.stages - (not exposed), 1) * stage_blocks  # Blocks of K that can be in flight.
     weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * slabs * width
     operand_rows = slabs * (SLAB_ROWS + width * (2 if problem.format.scale_columns == 1 else 1))  # And column scales.
+    queued = min(max(2 - problem.sms * fit / ctas, 0), 1)
     return Work(
         mma_clocks=busiest * mma_clocks,
         shared_rows=busiest * (operand_rows + box + columns),
@@ -148,9 +153,10 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         reread_rows=weights * (down > tactic.along_m),
         memory_trips=weights * down / (min(tiles, sms * resident) * ring * columns * row_size),
         idle_rows=weights * max(1 - ctas / problem.sms, 0),
+        uneven_rows=weights * (per_sm * problem.sms / ctas - 1) * (ctas > problem.sms and queued > 0),
         launches=1,
         cold_starts=fit < 2,
-        queued_starts=min(max(2 - problem.sms * fit / ctas, 0), 1),
+        queued_starts=queued,
         tiles=per_sm,
         refills=in_turn / ring,
         scale_runs=per_sm * blocks * slabs * runs,
@@ -158,6 +164,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         last_values=rows * columns / parts * (not thin),
         paired_tiles=per_sm * (tactic.cluster > parts),
         blocks_sharing_b=busiest * (tactic.along_m > 1),
+        drifting_rows=everyone * columns * (tactic.along_m == 1 < min(down, per_sm)),
         thin_scales=per_sm * rows * blocks * thin,
         thin_warpgroups=(warpgroups - 1) * thin,
         stacked_tiles=thin and down > 1,
