@@ -9,6 +9,8 @@
 #undef CUTE_STL_NAMESPACE_IS_CUDA_STD
 
 // NVRTC has no `__builtin_offsetof`, and the stand-in that CCCL defines cannot be evaluated at compile time.
+// Its header comes first, or it would define that again later.
+#include <cuda/std/cstddef>
 #undef offsetof
 #define offsetof(type, member) __INTADDR__(&((type*)0)->member)
 
