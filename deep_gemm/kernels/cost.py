@@ -113,20 +113,17 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     across = ceil_div(n, columns * tactic.along_n) * tactic.along_n
     tiles, ctas, blocks = batches * down * across * parts, prod(tactic.grid), ceil_div(problem.k_blocks, parts)
     fit = min(params.SHARED_BYTES // tactic.shared_bytes, 4)  # CTAs on an SM.
-    box = tactic.box_rows * tactic.along_n
+    box, scaled = tactic.box_rows * tactic.along_n, problem.format.scale_columns > 0
 
     if thin := isinstance(config, ThinConfig):
         slabs, width, warpgroups, exposed = columns // SLAB_ROWS, rows, columns // SLAB_ROWS, True
         stage_blocks, resident, missing, live = config.stage_blocks, fit, down * box - m, 1.0
-        runs = int(problem.format.scale_columns > 0)
+        runs = int(scaled)
     else:
         width, warpgroups = config.step_columns, config.warpgroups
-        slabs, exposed = (
-            rows * columns // (SLAB_ROWS * width),
-            config.partials == 1 and problem.format.scale_columns > 0,
-        )
+        slabs, exposed = config.steps * warpgroups, config.partials == 1 and scaled
         stage_blocks, resident = 1, min(fit, 2) if parts > 1 else 1
-        runs = config.runs if problem.format.scale_columns > 1 else int(problem.format.scale_columns > 0)
+        runs = config.runs if problem.format.scale_columns > 1 else int(scaled)
         missing = (down - ceil_div(m, rows)) * (tactic.tail_box_rows or box)
         live = ceil_div(m, SLAB_ROWS) * SLAB_ROWS / (down * rows)
     sms = problem.sms if thin or parts > 1 else ctas

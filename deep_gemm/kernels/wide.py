@@ -54,6 +54,11 @@ class WideConfig:
         return self.columns if self.columns <= 192 or not self.format.scale_columns else self.columns // 2
 
     @cached_property
+    def steps(self) -> int:
+        """`WideShape::kSteps`."""
+        return self.rows * self.columns // (SLAB_ROWS * self.warpgroups * self.step_columns)
+
+    @cached_property
     def runs(self) -> int:
         """`WideShape::kRuns`."""
         return self.columns // gcd(self.step_columns, self.format.scale_columns)
@@ -84,7 +89,7 @@ class WideConfig:
             return 2 if self.rows * self.columns >= 128 * 128 else 4
         if self.format.scale_columns == 1:  # Longer turns leave too few registers for the scales.
             return 1
-        return 3 if self.rows * self.columns == SLAB_ROWS * self.warpgroups * self.step_columns else 2
+        return 3 if self.steps == 1 else 2
 
     @cached_property
     def store_columns(self) -> int:
