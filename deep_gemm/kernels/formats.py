@@ -18,7 +18,7 @@ class Format(NamedTuple):
 
     @property
     def fetch_bytes_of_b(self) -> int:
-        """What L2 fetches at a time. 256 holds up the first stage of cold weights, but suits the finer recipes."""
+        """What L2 fetches at a time. 128 is faster on cold weights, but gains the finer recipes nothing."""
         return 128 if self.scale_columns in (0, 128) else 256
 
     @property
