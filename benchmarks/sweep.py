@@ -27,6 +27,7 @@ from deep_gemm.runtime.settings import set_pdl
 
 POOL_BYTES = 1 << 30
 COLD_BYTES = 160 << 20  # Three times the L2: a replay finds none of its weights there.
+STREAM_LAUNCHES = 36  # Where the CTAs of overlapping launches come to lie takes some launches to settle.
 
 
 class Timer:
@@ -53,7 +54,7 @@ class Timer:
 
     def microseconds(self, copies: Sequence[Gemm], tactics: Sequence[Tactic]) -> list[float]:
         """The GPU replays one graph while the host captures the next."""
-        timed = {}
+        copies, timed = _lengthened(copies), {}
         with torch.cuda.stream(self.stream):
             for tactic in random.sample(tactics, len(tactics)):  # So that the drift of the clocks favours no kind.
                 plans, graph = [_plan(copies[0], tactic, pdl) for pdl in (False, True)], torch.cuda.CUDAGraph()
@@ -71,6 +72,13 @@ class Timer:
             min(x.elapsed_time(y), y.elapsed_time(z)) * 1e3 / len(copies)
             for _, (x, y, z) in map(timed.__getitem__, tactics)
         ]
+
+
+def _lengthened(copies: Sequence[Gemm]) -> list[Gemm]:
+    """The calls over again, up to `STREAM_LAUNCHES` if they are short."""
+    (m, k), n = copies[0].a.shape, len(copies[0].b)
+    launches = min(STREAM_LAUNCHES, 3 * int(1e11 // (max(m, 64) * n * k)))
+    return [*copies] * max(launches // len(copies), 1)
 
 
 def _plan(gemm: Gemm, tactic: Tactic, pdl: bool) -> Plan:

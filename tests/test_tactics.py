@@ -42,7 +42,7 @@ def dense_case(config, m, n, k, **options):
 
 @named(dense.THIN)
 def test_thin(config, force):
-    for parts in (1, 2, 3, 8):
+    for parts in (1, 2, 3, 5, 8):
         force(dense, "choose", lambda problem, parts=parts: tactic.thin(problem, config, parts))
         dense_case(config, config.rows - 3, 328, 6544, values="integer").run()
         dense_case(config, 2 * config.rows + 1, 203, 2064, dtype=torch.float32, c="separate", bias=torch.float16).run()
@@ -50,7 +50,7 @@ def test_thin(config, force):
 
 @named(dense.WIDE, "split")
 def test_split(config, force):
-    for parts in (2, 3, 8):
+    for parts in (2, 3, 5, 8):
         force(dense, "choose", lambda problem, parts=parts: tactic.persistent(problem, config, (1, 1, parts)))
         dense_case(config, config.rows + 9, 328, 9232, values="integer").lay_out(scale_a="column_aligned").run()
         dense_case(config, config.rows - 3, 203, 1040, dtype=torch.float16, c="in_place", alpha=0.5).run()

@@ -29,19 +29,19 @@ class Work(NamedTuple):
 
     stages: float  # One warp's chain of dependent steps.
 
-    l2_rows_of_a: float
+    l2_rows_of_a: float  # Here a shorter row costs as much as a whole one.
     l2_rows_of_b: float
 
     memory_rows: float
     reread_rows: float  # Weights that several clusters need.
     memory_trips: float  # The weights, over how many of them are in flight at once.
     idle_rows: float  # The weights, times the share of SMs that read none.
-    uneven_rows: float  # What SMs with fewer CTAs than others could have read, if the next launch cannot fill in.
+    lopsided_rows: float  # If the next launch only partly fits beside this one, both pile up in some GPCs.
+    late_rows: float  # If a few CTAs find no room at first, they finish alone.
 
     # These add to the time.
     launches: float
-    cold_starts: float  # The next launch cannot start beside this one ...
-    queued_starts: float  # ... and the share of its CTAs that finds no room elsewhere.
+    cold_starts: float  # The next launch cannot start beside this one.
     tiles: float
     refills: float  # Of the ring of stages.
     scale_runs: float  # Each is a product to form for every row.
@@ -56,46 +56,46 @@ class Work(NamedTuple):
     wide_splits: float
     split_rows: float  # Loaded by parts of K above each other, which drift apart.
     crowded_blocks: float  # Of K, in large clusters that may not all find room at once.
-    summed_values: float
+    summed_values: float  # Sent from one CTA to another.
     mma_energy: float  # Under the power limit, work costs time even when it sets no pace.
 
 
 RATES = Work(
-    mma_clocks=0.000464,
-    shared_rows=1.18e-05,
-    exposed_clocks=0.000265,
-    lonely_clocks=0.000506,
-    loaded_rows=0.000544,
-    missing_rows=0.000807,
-    stages=0.0969,
-    l2_rows_of_a=8.27e-06,
-    l2_rows_of_b=6.65e-06,
-    memory_rows=2.96e-05,
-    reread_rows=7.63e-06,
-    memory_trips=0.186,
-    idle_rows=6.2e-06,
-    uneven_rows=6.57e-06,
-    launches=1.6,
-    cold_starts=0.243,
-    queued_starts=0.152,
-    tiles=0.147,
-    refills=0.143,
-    scale_runs=0.0023,
-    stored_values=3.02e-05,
-    last_values=4.47e-05,
-    paired_tiles=0.302,
-    blocks_sharing_b=0.00675,
-    drifting_rows=7.28e-07,
-    thin_scales=0.000982,
-    thin_warpgroups=0.244,
-    stacked_tiles=0.417,
-    wide_splits=0.576,
-    split_rows=0.000216,
-    crowded_blocks=0.0776,
-    summed_values=0.000154,
-    mma_energy=4.11e-07,
+    mma_clocks=0.000466,
+    shared_rows=4.79e-06,
+    exposed_clocks=0.00031,
+    lonely_clocks=0.000552,
+    loaded_rows=0.000574,
+    missing_rows=0.000791,
+    stages=0.0947,
+    l2_rows_of_a=8.39e-06,
+    l2_rows_of_b=6.97e-06,
+    memory_rows=2.78e-05,
+    reread_rows=7.78e-06,
+    memory_trips=0.213,
+    idle_rows=1.01e-05,
+    lopsided_rows=2.45e-05,
+    late_rows=5.84e-06,
+    launches=1.58,
+    cold_starts=0.377,
+    tiles=0.172,
+    refills=0.115,
+    scale_runs=0.00199,
+    stored_values=2.88e-05,
+    last_values=3.57e-05,
+    paired_tiles=0.28,
+    blocks_sharing_b=0.00687,
+    drifting_rows=5.38e-07,
+    thin_scales=0.00101,
+    thin_warpgroups=0.284,
+    stacked_tiles=0.401,
+    wide_splits=0.393,
+    split_rows=7.71e-05,
+    crowded_blocks=0.0402,
+    summed_values=1.82e-06,
+    mma_energy=5.53e-07,
 )
-_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 7), slice(7, 9), slice(9, 14)
+_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 7), slice(7, 9), slice(9, 15)
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
 
 
@@ -135,7 +135,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     ring = max(tactic.stages - (not exposed), 1) * stage_blocks  # Blocks of K that can be in flight.
     weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * slabs * width
     operand_rows = slabs * (SLAB_ROWS + width * (2 if problem.format.scale_columns == 1 else 1))  # And column scales.
-    queued = min(max(2 - problem.sms * fit / ctas, 0), 1)
+    fill = ctas / (problem.sms * fit * (0.92 if parts > 2 else 1))  # The share of all room that the launch takes.
     return Work(
         mma_clocks=busiest * mma_clocks,
         shared_rows=busiest * (operand_rows + box + columns),
@@ -144,16 +144,16 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         loaded_rows=busiest * (box + columns),
         missing_rows=blocks * (missing + across * columns - n),
         stages=in_turn / stage_blocks,
-        l2_rows_of_a=everyone * m / down / tactic.along_n,
-        l2_rows_of_b=everyone * columns / tactic.along_m,
+        l2_rows_of_a=tiles * blocks * m / down / tactic.along_n,
+        l2_rows_of_b=tiles * blocks * columns / tactic.along_m,
         memory_rows=weights,
         reread_rows=weights * (down > tactic.along_m),
         memory_trips=weights * down / (min(tiles, sms * resident) * ring * columns * row_size),
         idle_rows=weights * max(1 - ctas / problem.sms, 0),
-        uneven_rows=weights * (per_sm * problem.sms / ctas - 1) * (ctas > problem.sms and queued > 0),
+        lopsided_rows=weights * (0.85 - fill) * (0.5 < fill < 0.85 and fit > 1),
+        late_rows=weights * (1 < fill < 1.5),
         launches=1,
         cold_starts=fit < 2,
-        queued_starts=queued,
         tiles=per_sm,
         refills=in_turn / ring,
         scale_runs=per_sm * blocks * slabs * runs,
@@ -168,6 +168,6 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         wide_splits=parts > 1 and not thin,
         split_rows=blocks * (box + columns) * (parts > 1 and down > 1),
         crowded_blocks=blocks * (parts > 2 and ctas > 0.85 * problem.sms * resident),
-        summed_values=per_sm * rows * columns * (parts > 1),
+        summed_values=tiles * rows * columns * (1 - 1 / parts),
         mma_energy=everyone * mma_clocks * live,
     )

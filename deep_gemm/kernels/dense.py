@@ -32,7 +32,7 @@ WIDE = (
             256: (112, 128),
         },
     ),
-    *tiles(FP8, "split", {64: (64, 96), 128: (96, 128)}),
+    *tiles(FP8, "split", {64: (32, 48, 64, 128), 128: (48, 64, 96, 128)}),
     *tiles(FP8, "general", {64: (64,), 128: (128,), 192: (128,)}),
     *tiles(FP8, "swiglu", {64: (256,), 128: (256,)}),
     *tiles(FP8_PER_COLUMN, "packed", {64: (64,), 128: (128,), 192: (128,)}),
@@ -55,14 +55,14 @@ def choose(problem: Problem) -> Tactic:
 
 def candidates(problem: Problem, shortlist: int | None = 7) -> list[Tactic]:
     """The sensible ways to run the problem. Choosing delays a call, so only the most promising tiles are weighed."""
-    splits = [parts for parts in (2, 3, 4, 6, 8) if problem.may_split_k and 2 * parts <= problem.k_blocks]
+    splits = [parts for parts in (2, 3, 4, 5, 6, 8) if problem.may_split_k and 2 * parts <= problem.k_blocks]
     tactics = *_thin(problem, splits), *_split(problem, splits), *_persistent(problem, shortlist)
     return list(dict.fromkeys(tactics))
 
 
 def _thin(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
     configs = [config for config in THIN if config.format == problem.format]
-    if not configs or problem.epilogue == "swiglu" or problem.m > 256 or problem.batches > 65535:
+    if not configs or problem.epilogue == "swiglu" or problem.m > 128 or problem.batches > 65535:
         return
     rows = min(config.rows for config in configs if config.rows >= min(problem.m, SLAB_ROWS))
     for config in configs:
@@ -79,10 +79,12 @@ def _thin(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
 
 
 def _split(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
-    for config in _family(problem.format, "split") if problem.epilogue != "swiglu" else ():
-        for parts in splits:
-            if _tiles(problem, config) * parts <= problem.sms and config.rows < problem.m + SLAB_ROWS:
-                yield from _at_each_depth(problem, config, (1, 1, parts))
+    if problem.epilogue == "swiglu" or problem.m <= 16:
+        return
+    for config in _family(problem.format, "split"):
+        fitting = [parts for parts in splits if _tiles(problem, config) * parts <= problem.sms]
+        for parts in fitting[-3:] if config.rows < problem.m + SLAB_ROWS else ():
+            yield from _at_each_depth(problem, config, (1, 1, parts))
 
 
 def _persistent(problem: Problem, shortlist: int | None) -> Iterator[Tactic]:

@@ -80,6 +80,6 @@ def persistent(
     elif config.scheduler == "dense" and config.rows < problem.m < rows * along_m * config.rows:
         tail = align(problem.m % config.rows or 1, 16) // along_n
     shared_bytes = config.fixed_bytes + stages * config.stage_bytes
-    return Tactic(
-        config, (clusters * cluster,), stages, shared_bytes, box_rows, *team, stream_b=rows == 1, tail_box_rows=tail
-    )
+    band_rows = 4096 if problem.k_blocks * config.format.row_bytes <= 2048 else 2048  # L2 keeps 8 MB of `a`.
+    grid = (clusters * cluster,)
+    return Tactic(config, grid, stages, shared_bytes, box_rows, *team, band_rows, rows == 1, tail_box_rows=tail)

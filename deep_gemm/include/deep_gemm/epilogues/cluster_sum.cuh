@@ -21,11 +21,11 @@ class ClusterSum {
 public:
     struct Shared {
         float4 inbox[kFragments + kMaxParts - 1][32];  // By fragment, then by sender.
-        Barrier arrived;
+        Barrier arrived;                               // Counts the peers' bytes, and this CTA's own warps.
 
         DG_DEVICE void init(int parts) {
-            arrived.init(1);
-            if (parts > 1) arrived.arrive_expecting(owned(share(parts)) * parts * sizeof(inbox[0]));
+            arrived.init(1 + kWarps);
+            if (parts > 1) arrived.arrive_expecting(owned(share(parts)) * (parts - 1) * sizeof(inbox[0]));
         }
     };
 
@@ -38,16 +38,14 @@ public:
     // Sends this warp's next fragments. The peers' barriers must be ready: see `publish_barriers`.
     template <class Values>
     DG_DEVICE void push(const Values& values) {
-        constexpr int kCount = Values::kValues / 4;
-        if (parts_ == 1) {
+        const int rank = cute::block_rank_in_cluster();
 #pragma unroll
-            for (int i = 0; i < kCount; ++i) shared_.inbox[slot_++][lane_index()] = values.fragment(i);
-            return;
-        }
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-            float4* to = &shared_.inbox[slot_ * parts_ + cute::block_rank_in_cluster()][lane_index()];
-            store_to_peer(to, values.fragment(i), shared_.arrived, owner_);
+        for (int i = 0; i < Values::kValues / 4; ++i) {
+            float4* to = &shared_.inbox[slot_ * parts_ + rank][lane_index()];
+            if (owner_ == rank)  // A store through the cluster is as slow to this CTA as to any other.
+                *to = values.fragment(i);
+            else
+                store_to_peer(to, values.fragment(i), shared_.arrived, owner_);
             if (++slot_ == share_) slot_ = 0, ++owner_;
         }
     }
@@ -57,7 +55,11 @@ public:
     template <int kBatch = 1, class Visit>
     DG_DEVICE void for_each_sum(Visit visit) {
         const int each = ceil_div(share_, kWarps), end = min((warp_ + 1) * each, owned(share_));
-        if (parts_ > 1) shared_.arrived.wait(0);
+        if (parts_ > 1) {
+            __syncwarp();
+            if (lane_index() == 0) shared_.arrived.arrive();
+            shared_.arrived.wait(0);
+        }
 #pragma unroll 1
         for (int first = warp_ * each; first < end; first += kBatch) {
             const auto received = [&](int i, int part) {
