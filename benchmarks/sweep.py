@@ -127,8 +127,9 @@ def main() -> None:
     args = parser.parse_args()
 
     timer = Timer()
+    shapes = sorted(random_shapes(args.shapes, args.seed), key=math.prod)  # So that the clocks change slowly.
     with args.output.open("a") as output:
-        for shape in tqdm(random_shapes(args.shapes, args.seed), total=args.shapes, disable=None):
+        for shape in tqdm(shapes, disable=None):
             tactics = contenders(problem_of(*shape, args.dtype), args.margin)
             times = timer.microseconds(timer.copies(*shape, args.dtype), tactics)
             by_label = {label(tactic): round(time, 2) for tactic, time in zip(tactics, times, strict=True)}

@@ -7,7 +7,9 @@ import pytest
 from deep_gemm.kernels import catalog, dense, formats, grouped, params
 from deep_gemm.kernels.arithmetic import ceil_div
 from deep_gemm.kernels.problem import Problem, bucket
+from deep_gemm.kernels.tactic import persistent
 from deep_gemm.kernels.thin import ThinConfig
+from deep_gemm.kernels.wide import WideConfig
 
 FORMATS = list(dict.fromkeys(config.format for config in dense.WIDE))
 BUNDLED = set(catalog.all_specs())
@@ -77,6 +79,19 @@ def test_grouped_choice(config):
         assert_runnable(problem, tactic)
         assert tactic.config.epilogue == problem.epilogue
         assert config.scheduler == "k_grouped" or tactic.along_m == 1  # Or a pair could span two groups.
+
+
+@pytest.mark.parametrize(
+    ("problem", "clusters", "uses"),
+    [
+        (Problem(4096, 32768, 512), 132, 43),  # Six CTAs for each of 22 rows of tiles, though 131 would do.
+        (Problem(4096, 32768, 640), 131, 1),  # The ring is too short for all of K.
+        (Problem(4096, 128, 512, batches=12), 132, 1),  # A CTA's next tile is in another matrix.
+    ],
+)
+def test_a_is_held_only_by_ctas_that_keep_their_rows(problem, clusters, uses):
+    tactic = persistent(problem, WideConfig(192, 128))
+    assert (tactic.grid, tactic.uses_of_a) == ((clusters,), uses)
 
 
 def test_a_bucket_holds_its_m_and_wastes_little():

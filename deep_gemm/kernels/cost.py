@@ -43,10 +43,12 @@ class Work(NamedTuple):
     launches: float
     cold_starts: float  # The next launch cannot start beside this one.
     tiles: float
+    exposed_tiles: float  # With fewer than three warpgroups, the MMAs pause between two tiles.
     refills: float  # Of the ring of stages.
     scale_runs: float  # Each is a product to form for every row.
     stored_values: float
     last_values: float  # Of the last tile, whose store nothing hides.
+    lone_rows: float  # The weights, if each SM has one broad tile: memory then reads and writes by turns.
     paired_tiles: float
     blocks_sharing_b: float
     drifting_rows: float  # Of `b`, in unpaired CTAs that fall out of step over several waves.
@@ -55,45 +57,49 @@ class Work(NamedTuple):
     stacked_tiles: float  # Thin tiles above each other, which read the same weights.
     wide_splits: float
     split_rows: float  # Loaded by parts of K above each other, which drift apart.
-    crowded_blocks: float  # Of K, in large clusters that may not all find room at once.
+    crowded_blocks: float  # Of K, in clusters so large that they may not spread over the SMs ...
+    late_clusters: float  # ... and whether some find no room at first.
     summed_values: float  # Sent from one CTA to another.
     mma_energy: float  # Under the power limit, work costs time even when it sets no pace.
 
 
 RATES = Work(
-    mma_clocks=0.000466,
-    shared_rows=4.79e-06,
-    exposed_clocks=0.00031,
-    lonely_clocks=0.000552,
-    loaded_rows=0.000574,
-    missing_rows=0.000791,
-    stages=0.0947,
-    l2_rows_of_a=8.39e-06,
-    l2_rows_of_b=6.97e-06,
-    memory_rows=2.78e-05,
-    reread_rows=7.78e-06,
-    memory_trips=0.213,
-    idle_rows=1.01e-05,
-    lopsided_rows=2.45e-05,
-    late_rows=5.84e-06,
-    launches=1.58,
-    cold_starts=0.377,
-    tiles=0.172,
-    refills=0.115,
-    scale_runs=0.00199,
-    stored_values=2.88e-05,
-    last_values=3.57e-05,
-    paired_tiles=0.28,
-    blocks_sharing_b=0.00687,
-    drifting_rows=5.38e-07,
-    thin_scales=0.00101,
-    thin_warpgroups=0.284,
-    stacked_tiles=0.401,
-    wide_splits=0.393,
-    split_rows=7.71e-05,
-    crowded_blocks=0.0402,
-    summed_values=1.82e-06,
-    mma_energy=5.53e-07,
+    mma_clocks=0.000475,
+    shared_rows=2.12e-07,
+    exposed_clocks=0.000328,
+    lonely_clocks=0.000626,
+    loaded_rows=0.000557,
+    missing_rows=0.000777,
+    stages=0.0816,
+    l2_rows_of_a=9.49e-06,
+    l2_rows_of_b=5.35e-06,
+    memory_rows=2.79e-05,
+    reread_rows=7.88e-06,
+    memory_trips=0.168,
+    idle_rows=1.17e-05,
+    lopsided_rows=2.58e-05,
+    late_rows=4e-06,
+    launches=1.56,
+    cold_starts=0.409,
+    tiles=0.09,
+    exposed_tiles=0.0945,
+    refills=0.142,
+    scale_runs=0.00184,
+    stored_values=3.49e-05,
+    last_values=1.28e-05,
+    lone_rows=3.07e-06,
+    paired_tiles=0.253,
+    blocks_sharing_b=0.00478,
+    drifting_rows=6.36e-07,
+    thin_scales=0.00105,
+    thin_warpgroups=0.263,
+    stacked_tiles=0.366,
+    wide_splits=0.327,
+    split_rows=9.48e-05,
+    crowded_blocks=0.0217,
+    late_clusters=1.17,
+    summed_values=1.77e-06,
+    mma_energy=7.04e-07,
 )
 _LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 7), slice(7, 9), slice(9, 15)
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
@@ -138,13 +144,13 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     fill = ctas / (problem.sms * fit * (0.92 if parts > 2 else 1))  # The share of all room that the launch takes.
     return Work(
         mma_clocks=busiest * mma_clocks,
-        shared_rows=busiest * (operand_rows + box + columns),
+        shared_rows=busiest * (operand_rows + box / tactic.uses_of_a + columns),
         exposed_clocks=per_sm * blocks * mma_clocks * (exposed and not thin and warpgroups < 3),
         lonely_clocks=busiest * mma_clocks * (warpgroups == 1 and not thin),
-        loaded_rows=busiest * (box + columns),
+        loaded_rows=busiest * (box / tactic.uses_of_a + columns),
         missing_rows=blocks * (missing + across * columns - n),
         stages=in_turn / stage_blocks,
-        l2_rows_of_a=tiles * blocks * m / down / tactic.along_n,
+        l2_rows_of_a=tiles * blocks * m / down / tactic.along_n / tactic.uses_of_a,
         l2_rows_of_b=tiles * blocks * columns / tactic.along_m,
         memory_rows=weights,
         reread_rows=weights * (down > tactic.along_m),
@@ -155,10 +161,12 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         launches=1,
         cold_starts=fit < 2,
         tiles=per_sm,
+        exposed_tiles=per_sm * (warpgroups < 3 and not thin),
         refills=in_turn / ring,
         scale_runs=per_sm * blocks * slabs * runs,
         stored_values=per_sm * min(rows, m) * columns / parts,
         last_values=rows * columns / parts * (not thin),
+        lone_rows=weights * (per_sm == 1 and columns > 128),
         paired_tiles=per_sm * (tactic.cluster > parts),
         blocks_sharing_b=busiest * (tactic.along_m > 1),
         drifting_rows=everyone * columns * (tactic.along_m == 1 < min(down, per_sm)),
@@ -167,7 +175,8 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         stacked_tiles=thin and down > 1,
         wide_splits=parts > 1 and not thin,
         split_rows=blocks * (box + columns) * (parts > 1 and down > 1),
-        crowded_blocks=blocks * (parts > 2 and ctas > 0.85 * problem.sms * resident),
+        crowded_blocks=blocks * (parts > 4 and ctas > 0.8 * problem.sms),
+        late_clusters=parts > 2 and fill > 1,
         summed_values=tiles * rows * columns * (1 - 1 / parts),
         mma_energy=everyone * mma_clocks * live,
     )

@@ -29,7 +29,7 @@ WIDE = (
             64: (16, 32, 48, 64, 80, 96, 112, 128),
             128: (64, 80, 96, 128, 144, 160, 176, 192, 256),
             192: (96, 128),
-            256: (112, 128),
+            256: (112,),
         },
     ),
     *tiles(FP8, "split", {64: (32, 48, 64, 128), 128: (48, 64, 96, 128)}),
@@ -106,8 +106,12 @@ def _persistent(problem: Problem, shortlist: int | None) -> Iterator[Tactic]:
 
 
 def _at_each_depth(problem: Problem, config: WideConfig, team: tuple[int, int, int]) -> Iterator[Tactic]:
-    """With all the stages that fit and, if registers allow, with few enough that the next launch fits beside it."""
+    """With all the stages that fit, with just those that hold `a`, and with room for the next launch beside it."""
     yield tactic.persistent(problem, config, team)
+    if 4 <= problem.k_blocks < config.max_stages:
+        option = tactic.persistent(problem, config, team, config.fixed_bytes + problem.k_blocks * config.stage_bytes)
+        if option.uses_of_a > 1:
+            yield option
     if config.warpgroups == 1 and config.fixed_bytes + 4 * config.stage_bytes <= params.HALF_SHARED_BYTES:
         yield tactic.persistent(problem, config, team, params.HALF_SHARED_BYTES)
 

@@ -27,6 +27,7 @@ class Tactic(NamedTuple):
     band_rows: int = 2048  # Tiles are taken down a band of this many rows, then across.
     stream_b: bool = False  # Each weight is read once, so the time goes into fetching them.
     tail_box_rows: int = 0  # Replaces `box_rows` in a last tile that is no taller, if it is not 0.
+    uses_of_a: float = 1.0  # Tiles that one load of `a` serves, on average: see `OperandLoader::holds_a`.
 
     @property
     def cluster(self) -> int:
@@ -74,12 +75,18 @@ def persistent(
     waves = 1 if along_k > 1 else ceil_div(tiles, problem.sms // cluster)
     clusters = ceil_div(tiles, waves)  # No more than that many waves need: idle SMs save power.
     stages = min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages)
+    band_rows = 4096 if problem.k_blocks * config.format.row_bytes <= 2048 else 2048  # L2 keeps 8 MB of `a`.
+    # With a whole number of clusters for each row of a band, a CTA keeps to its rows until the band ends.
+    band = min(rows, ceil_div(band_rows, config.rows * along_m))
+    aligned, bands, uses_of_a = align(clusters, band), problem.batches * ceil_div(rows, band), 1.0
+    may_hold_a = config.scheduler == "dense" and stages == problem.k_blocks and waves > bands
+    if may_hold_a and aligned * cluster <= problem.sms:
+        clusters, uses_of_a = aligned, waves / bands
     box_rows, tail = min(config.rows, align(problem.m, 16)) // along_n, 0
     if config.format.transposed_a:
         box_rows = SLAB_ROWS
     elif config.scheduler == "dense" and config.rows < problem.m < rows * along_m * config.rows:
         tail = align(problem.m % config.rows or 1, 16) // along_n
     shared_bytes = config.fixed_bytes + stages * config.stage_bytes
-    band_rows = 4096 if problem.k_blocks * config.format.row_bytes <= 2048 else 2048  # L2 keeps 8 MB of `a`.
     grid = (clusters * cluster,)
-    return Tactic(config, grid, stages, shared_bytes, box_rows, *team, band_rows, rows == 1, tail_box_rows=tail)
+    return Tactic(config, grid, stages, shared_bytes, box_rows, *team, band_rows, rows == 1, tail, uses_of_a)
