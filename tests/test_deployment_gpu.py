@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
+from deep_gemm.configs import catalog
 from deep_gemm.errors import JitError
 from deep_gemm.jit import bundle, toolchain
 from deep_gemm.jit.store import Store, read_entry
-from deep_gemm.kernels import catalog
 from deep_gemm.runtime import plan, settings
 from tests.support.cases import Dense
 from tests.support.checks import assert_same_bits

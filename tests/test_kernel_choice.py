@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from deep_gemm.kernels import catalog, dense, formats, grouped, params
-from deep_gemm.kernels.arithmetic import ceil_div
-from deep_gemm.kernels.problem import Problem, bucket
-from deep_gemm.kernels.tactic import persistent
-from deep_gemm.kernels.thin import ThinConfig
-from deep_gemm.kernels.wide import WideConfig
+from deep_gemm.configs import catalog, dense, formats, grouped, params
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.problem import Problem, bucket
+from deep_gemm.configs.tactic import persistent
+from deep_gemm.configs.thin import ThinConfig
+from deep_gemm.configs.wide import WideConfig
 
 FORMATS = list(dict.fromkeys(config.format for config in dense.WIDE))
 BUNDLED = set(catalog.all_specs())

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from deep_gemm import jit
-from deep_gemm.kernels import catalog
+from deep_gemm.configs import catalog
 
 ALL = catalog.all_specs()
 

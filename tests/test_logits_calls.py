@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from deep_gemm import jit
+from deep_gemm.configs import logits as kernels
 from deep_gemm.errors import InputError
-from deep_gemm.kernels import logits as kernels
 from deep_gemm.ops import logits_launch
 from deep_gemm.ops.logits import (
     fp8_fp4_mqa_logits,

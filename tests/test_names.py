@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import deep_gemm
-from deep_gemm.kernels import catalog
+from deep_gemm.configs import catalog
 from deep_gemm.testing import bench_kineto
 from tests.support.cases import FAMILIES, BatchSum, Dense
 

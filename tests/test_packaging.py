@@ -114,7 +114,7 @@ def test_installed_package_imports_with_the_defaults_of_its_build(installed):
 
 
 def test_installed_package_compiles_a_kernel_from_its_own_headers(installed, tmp_path):
-    program = "from deep_gemm import jit; from deep_gemm.kernels import catalog; "
+    program = "from deep_gemm import jit; from deep_gemm.configs import catalog; "
     program += "print(jit.load(catalog.dense_specs(128, 128, 1)[0])[:4])"
     assert run_installed(installed, "-c", program, DG_JIT_CACHE_DIR=str(tmp_path)).strip() == repr(b"\x7fELF")
     assert any(tmp_path.iterdir()), "the user's cache folder must win over the build's"

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deep_gemm import jit
+from deep_gemm.configs import prenorm as kernels
+from deep_gemm.configs.params import SHARED_BYTES
 from deep_gemm.errors import InputError
-from deep_gemm.kernels import prenorm as kernels
-from deep_gemm.kernels.params import SHARED_BYTES
 from deep_gemm.ops.prenorm import tf32_hc_prenorm_gemm
 from deep_gemm.runtime import settings
 from deep_gemm.testing import calc_diff

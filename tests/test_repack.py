@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from deep_gemm.kernels.params import LayoutKind
+from deep_gemm.configs.params import LayoutKind
 from deep_gemm.ops.repack import k_major, k_major_groups
 from tests.stub_driver import STREAM, fake_hopper
 from tests.support.checks import assert_same_bits

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from deep_gemm.kernels import dense, grouped, tactic
-from deep_gemm.kernels.formats import FP8
+from deep_gemm.configs import dense, grouped, tactic
+from deep_gemm.configs.formats import FP8
 from deep_gemm.runtime import settings
 from tests.support.cases import Contiguous, Dense, KGrouped, Masked
 from tests.support.settings import sm_budget

@@ -20,7 +20,7 @@ from deep_gemm.benchmark.problem import (
     gaussian,
     row_ids,
 )
-from deep_gemm.kernels.arithmetic import align
+from deep_gemm.configs.arithmetic import align
 from deep_gemm.testing import count_bytes
 
 

@@ -23,7 +23,7 @@ from deep_gemm.benchmark.problem import (
     row_ids,
 )
 from deep_gemm.benchmark.results import OURS
-from deep_gemm.kernels.arithmetic import align
+from deep_gemm.configs.arithmetic import align
 from deep_gemm.ops.quantize import Quantized
 from deep_gemm.utils import get_mn_major_tma_aligned_tensor as column_major
 

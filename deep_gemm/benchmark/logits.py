@@ -11,7 +11,7 @@ from torch import Tensor
 from deep_gemm.benchmark.cases import Case
 from deep_gemm.benchmark.problem import Contender, Libraries, Problem, check_rows, cold_copies, random_operand
 from deep_gemm.benchmark.results import OURS
-from deep_gemm.kernels.arithmetic import ceil_div
+from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.ops import logits
 from deep_gemm.reference import logits as reference
 from deep_gemm.testing import count_bytes

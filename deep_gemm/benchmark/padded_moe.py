@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from deep_gemm.benchmark.problem import BLOCK
-from deep_gemm.kernels.arithmetic import align
+from deep_gemm.configs.arithmetic import align
 from deep_gemm.ops.quantize import Quantized, per_token_cast_to_fp8
 
 

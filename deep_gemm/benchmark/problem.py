@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_gemm.kernels.arithmetic import ceil_div
+from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.ops.quantize import Quantized
 from deep_gemm.reference.quantize import FP8_MAX
 

@@ -11,11 +11,11 @@ from tqdm import tqdm
 
 from deep_gemm import jit
 from deep_gemm.cli.model_config import read_model
+from deep_gemm.configs import catalog
 from deep_gemm.errors import InputError, JitError
 from deep_gemm.jit import bundle, toolchain
 from deep_gemm.jit.entry import Entry
 from deep_gemm.jit.store import Store, writable_store
-from deep_gemm.kernels import catalog
 
 _ANY_M = 2**31 - 1
 

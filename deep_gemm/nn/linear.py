@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.errors import InputError
-from deep_gemm.kernels.arithmetic import ceil_div
 from deep_gemm.nn.functional import fp8_linear
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.errors import InputError
-from deep_gemm.kernels.arithmetic import ceil_div
 from deep_gemm.ops.gemm import Gemm
 
 MAX_SIZE = 2**30 - 2**22  # Of one dimension: kernels count its bytes in 32 bits, and step a little past the end.

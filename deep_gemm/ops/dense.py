@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from deep_gemm import jit
-from deep_gemm.kernels import catalog, dense
-from deep_gemm.kernels.problem import bucket
+from deep_gemm.configs import catalog, dense
+from deep_gemm.configs.problem import bucket
 from deep_gemm.ops import arguments
 from deep_gemm.ops.arguments import Epilogue, Operand, Pair, Recipe
 from deep_gemm.ops.checks import OUTPUT_DTYPES, Checker

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from deep_gemm.configs import dense, tactic
+from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.errors import InputError
-from deep_gemm.kernels import dense, tactic
-from deep_gemm.kernels.arithmetic import align, ceil_div
 from deep_gemm.ops import arguments, cublaslt, gemm_plan
 from deep_gemm.ops.arguments import Epilogue, Operand, Pair, Recipe, plain
 from deep_gemm.ops.checks import Checker

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_gemm.kernels import formats
-from deep_gemm.kernels.formats import Format
-from deep_gemm.kernels.params import Route
-from deep_gemm.kernels.problem import Problem
+from deep_gemm.configs import formats
+from deep_gemm.configs.formats import Format
+from deep_gemm.configs.params import Route
+from deep_gemm.configs.problem import Problem
 from deep_gemm.ops import repack
 from deep_gemm.runtime import device, settings
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from deep_gemm import jit
-from deep_gemm.kernels.arithmetic import ceil_div
-from deep_gemm.kernels.params import SLAB_ROWS, WARP_ROWS, Route
-from deep_gemm.kernels.tactic import Tactic
-from deep_gemm.kernels.wide import WideConfig
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.params import SLAB_ROWS, WARP_ROWS, Route
+from deep_gemm.configs.tactic import Tactic
+from deep_gemm.configs.wide import WideConfig
 from deep_gemm.ops.gemm import Gemm
 from deep_gemm.runtime import device, settings
 from deep_gemm.runtime.plan import Arg, Plan, TensorMap, make_plan

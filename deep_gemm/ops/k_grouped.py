@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deep_gemm.kernels import grouped
-from deep_gemm.kernels.arithmetic import ceil_div
-from deep_gemm.kernels.formats import BF16
-from deep_gemm.kernels.params import BLOCK, LayoutKind
+from deep_gemm.configs import grouped
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.formats import BF16
+from deep_gemm.configs.params import BLOCK, LayoutKind
 from deep_gemm.ops import arguments, gemm_plan, repack
 from deep_gemm.ops.arguments import Epilogue, Operand, Pair, Recipe, unpack
 from deep_gemm.ops.checks import MAX_SIZE, OUTPUT_DTYPES, Checker

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deep_gemm.configs.logits import PAGE_KEYS
 from deep_gemm.errors import InputError
-from deep_gemm.kernels.logits import PAGE_KEYS
 from deep_gemm.ops import logits_launch
 
 Queries = Tensor | tuple[Tensor, None]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from deep_gemm.configs.logits import HEAD_DIMS, HEADS, MAX_NEXT_N, PAGE_KEYS
 from deep_gemm.errors import InputError
-from deep_gemm.kernels.logits import HEAD_DIMS, HEADS, MAX_NEXT_N, PAGE_KEYS
 
 TMA_ALIGNMENT = 16  # Bytes.
 

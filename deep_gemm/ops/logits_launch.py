@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from deep_gemm.kernels.arithmetic import align
-from deep_gemm.kernels.logits import CLEANERS, TILE_KEYS, LogitsConfig, dense_config, paged_config
+from deep_gemm.configs.arithmetic import align
+from deep_gemm.configs.logits import CLEANERS, TILE_KEYS, LogitsConfig, dense_config, paged_config
 from deep_gemm.ops.library import operator
 from deep_gemm.ops.logits_checks import TMA_ALIGNMENT, check_dense, check_paged
 from deep_gemm.reference import logits as reference

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from deep_gemm import jit
-from deep_gemm.kernels import grouped
-from deep_gemm.kernels.arithmetic import ceil_div
-from deep_gemm.kernels.params import SLAB_ROWS, LayoutKind
+from deep_gemm.configs import grouped
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.params import SLAB_ROWS, LayoutKind
 from deep_gemm.ops import arguments, gemm_plan
 from deep_gemm.ops.arguments import DEFAULT_BLOCKS, Epilogue, Operand, Pair, Recipe, blocks_of, unpack
 from deep_gemm.ops.checks import Checker

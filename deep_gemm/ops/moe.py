@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from deep_gemm.kernels import moe as kernels
-from deep_gemm.kernels.arithmetic import align, ceil_div
-from deep_gemm.kernels.params import BLOCK
+from deep_gemm.configs import moe as kernels
+from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.params import BLOCK
 from deep_gemm.ops import arguments
 from deep_gemm.ops.arguments import Pair
 from deep_gemm.ops.checks import MAX_SIZE, Checker

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deep_gemm.kernels.arithmetic import align, ceil_div
-from deep_gemm.kernels.pack_scales import SPEC, TILE_ROWS, TILE_WORDS
-from deep_gemm.kernels.params import LayoutKind
+from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.pack_scales import SPEC, TILE_ROWS, TILE_WORDS
+from deep_gemm.configs.params import LayoutKind
 from deep_gemm.ops import arguments
 from deep_gemm.ops.checks import MAX_SIZE, Checker
 from deep_gemm.ops.library import operator

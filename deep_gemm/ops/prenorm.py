@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from deep_gemm.configs import prenorm as kernels
+from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.prenorm import BLOCK_K, PrenormTuning
 from deep_gemm.errors import InputError
-from deep_gemm.kernels import prenorm as kernels
-from deep_gemm.kernels.arithmetic import align, ceil_div
-from deep_gemm.kernels.prenorm import BLOCK_K, PrenormTuning
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import prenorm as reference
 from deep_gemm.runtime import device, settings

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_gemm.kernels.arithmetic import align, ceil_div
-from deep_gemm.kernels.quantize import BLOCK_LENGTHS, spec
-from deep_gemm.kernels.tiles import TILE_SIZE
+from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.quantize import BLOCK_LENGTHS, spec
+from deep_gemm.configs.tiles import TILE_SIZE
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import quantize as reference
 from deep_gemm.reference.quantize import CastError

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from deep_gemm.kernels.arithmetic import ceil_div
-from deep_gemm.kernels.params import LayoutKind
-from deep_gemm.kernels.repack import SPEC
-from deep_gemm.kernels.tiles import TILE_SIZE
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.params import LayoutKind
+from deep_gemm.configs.repack import SPEC
+from deep_gemm.configs.tiles import TILE_SIZE
 from deep_gemm.reference import repack as reference
 from deep_gemm.runtime import device, settings
 from deep_gemm.runtime.plan import Arg, Plan, make_plan

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from deep_gemm.kernels import dense
-from deep_gemm.kernels.params import BLOCK, LayoutKind
+from deep_gemm.configs import dense
+from deep_gemm.configs.params import BLOCK, LayoutKind
 from deep_gemm.ops import arguments, gemm_plan, m_grouped
 from deep_gemm.ops.arguments import DEFAULT_BLOCKS, Pair
 from deep_gemm.ops.checks import Checker

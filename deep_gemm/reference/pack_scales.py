@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn.functional import pad
 
-from deep_gemm.kernels.arithmetic import ceil_div
+from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.reference.m_grouped import aligned_spans
 from deep_gemm.reference.quantize import pack_ue8m0_to_int
 

@@ -4,36 +4,15 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
 
 from deep_gemm import _C, jit
 from deep_gemm._C import Plan
+from deep_gemm.configs.launch import Arg, TensorMap
 from deep_gemm.errors import InputError
 from deep_gemm.jit.spec import KernelSpec
 from deep_gemm.runtime import settings
 
 __all__ = ["Arg", "Plan", "TensorMap", "make_plan"]
-
-
-class Arg(NamedTuple):
-    """Stands for `ceil(arguments[index] / per) * times` in `plan.launch(stream, *arguments)`."""
-
-    index: int  # type: ignore[assignment]  # Hides `tuple.index`.
-    times: int = 1
-    per: int = 1
-    multiple_of: int = 1  # A launch raises InputError unless this divides the argument: a pointer's alignment.
-
-
-class TensorMap(NamedTuple):
-    """A TMA descriptor of rank 1 to 5, innermost dimension first. Reads beyond its sizes give zeros."""
-
-    dtype: Literal["uint8", "bfloat16", "float16", "float32"]
-    address: int | Arg
-    sizes: tuple[int | Arg, ...]
-    strides: tuple[int | Arg, ...]  # In bytes, for every dimension but the innermost.
-    box: tuple[int, ...]
-    swizzle: int = 0  # In bytes: 0, 32, 64 or 128.
-    l2_promotion: int = 0  # In bytes: 0, 64, 128 or 256.
 
 
 _kernels: dict[KernelSpec, _C.Kernel] = {}

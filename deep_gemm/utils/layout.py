@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.errors import InputError
-from deep_gemm.kernels.arithmetic import align, ceil_div
 from deep_gemm.ops.pack_scales import (
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_mn_major_tma_aligned_packed_ue8m0_tensor,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from deep_gemm.kernels.arithmetic import align, ceil_div
+from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.ops.quantize import (
     per_block_cast_to_fp8,
     per_block_cast_to_fp8_and_transpose,

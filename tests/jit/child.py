@@ -58,11 +58,11 @@ def obey_file_permissions():
 
 def command(*arguments):
     """Runs the command line with a catalog of a few tiny kernels, named for the shapes that they were asked for."""
-    catalog = types.ModuleType("deep_gemm.kernels.catalog")
+    catalog = types.ModuleType("deep_gemm.configs.catalog")
     catalog.all_specs = lambda: [spec(value) for value in range(3)]
     catalog.dense_specs = lambda n, k, max_m: [spec(0), spec(1, f"dense_{n}_{k}_{max_m}")]
     catalog.expert_specs = lambda groups, n, k: [spec(2, f"experts_{groups}_{n}_{k}")]
-    sys.modules[catalog.__name__] = importlib.import_module("deep_gemm.kernels").catalog = catalog
+    sys.modules[catalog.__name__] = importlib.import_module("deep_gemm.configs").catalog = catalog
     sys.exit(importlib.import_module("deep_gemm.cli").main(arguments))
 
 

@@ -3,8 +3,8 @@
 
 #include <deep_gemm/epilogues/output.cuh>
 #include <deep_gemm/gemm/wide_shape.cuh>
-#include <deep_gemm/layout/block_scales.cuh>
-#include <deep_gemm/layout/elements.cuh>
+#include <deep_gemm/quantize/block_scales.cuh>
+#include <deep_gemm/quantize/elements.cuh>
 
 namespace deep_gemm {
 
@@ -62,16 +62,16 @@ private:
         float largest = 0;
 #pragma unroll
         for (int i = 0; i < kColumns / 4; ++i)
-            largest = layout::max_magnitude(largest, values[i / 2 * 4 + 2 * half + i % 2]);
-        largest = layout::max_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-        largest = layout::max_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+            largest = quantize::max_magnitude(largest, values[i / 2 * 4 + 2 * half + i % 2]);
+        largest = quantize::max_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+        largest = quantize::max_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, 2));
 
-        const float scale = layout::block_scale(largest, false);
+        const float scale = quantize::block_scale(largest, false);
         const float inverse = __fdividef(1, scale);
         uint16_t* pairs = reinterpret_cast<uint16_t*>(to) + lane_index() % 4;
 #pragma unroll
         for (int i = 2 * half; i < Values::kValues; i += 4)
-            pairs[i / 4 * 4] = layout::pack_fp8(values[i] * inverse, values[i + 1] * inverse, 0, 0);
+            pairs[i / 4 * 4] = quantize::pack_fp8(values[i] * inverse, values[i + 1] * inverse, 0, 0);
         return scale;
     }
 

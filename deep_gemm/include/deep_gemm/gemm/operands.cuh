@@ -1,8 +1,8 @@
 // The inputs of a GEMM, as every kernel receives them.
 #pragma once
 
-#include <deep_gemm/hopper/copy.cuh>
-#include <deep_gemm/hopper/mma.cuh>
+#include <deep_gemm/ptx/copy.cuh>
+#include <deep_gemm/ptx/mma.cuh>
 
 namespace deep_gemm {
 

@@ -4,8 +4,8 @@
 // map whose coordinates are (slot, page). Ranges are clamped to the tensors, whatever the values that were read.
 #pragma once
 
-#include <deep_gemm/hopper/copy.cuh>
-#include <deep_gemm/hopper/mma.cuh>
+#include <deep_gemm/ptx/copy.cuh>
+#include <deep_gemm/ptx/mma.cuh>
 
 namespace deep_gemm::logits {
 

@@ -1,7 +1,7 @@
 // Adds up each token's rows of the experts' output, times their weights: in FP32, and in the order of its slots.
 #pragma once
 
-#include <deep_gemm/layout/elements.cuh>
+#include <deep_gemm/quantize/elements.cuh>
 #include <deep_gemm/moe/router.cuh>
 
 namespace deep_gemm::moe {
@@ -63,7 +63,7 @@ private:
 #pragma unroll
             for (int j = 0; j < 8; ++j) {
                 // Not fused, so that plain PyTorch gives the same bits.
-                sums[j] += __fmul_rn(weight, layout::Bf16Words::element(words[j / 2], j % 2));
+                sums[j] += __fmul_rn(weight, quantize::Bf16Words::element(words[j / 2], j % 2));
             }
         }
     }

@@ -1,7 +1,7 @@
 // Routes the tokens, casts each to FP8 once, and copies it to its row of every expert that it chose.
 #pragma once
 
-#include <deep_gemm/layout/block_scales.cuh>
+#include <deep_gemm/quantize/block_scales.cuh>
 #include <deep_gemm/moe/router.cuh>
 
 namespace deep_gemm::moe {
@@ -9,7 +9,7 @@ namespace deep_gemm::moe {
 template <class Config>
 struct Dispatch {
     using Id = typename Config::Id;
-    using Words = layout::Bf16Words;
+    using Words = quantize::Bf16Words;
 
     struct Params {
         Choices<Id> choices;
@@ -108,12 +108,12 @@ private:
         for (int lanes = 1; lanes < kLanesPerBlock; lanes *= 2) {
             amax = Words::max_magnitude(amax, __shfl_xor_sync(kAllLanes, amax, lanes));
         }
-        const float scale = layout::block_scale(Words::element(Words::max_magnitude(amax, amax >> 16), 0), false);
+        const float scale = quantize::block_scale(Words::element(Words::max_magnitude(amax, amax >> 16), 0), false);
         const float multiplier = __frcp_rn(scale);
 
         const auto scaled = [&](int i) { return __fmul_rn(Words::element(words[i / 2], i % 2), multiplier); };
         const auto packed = [&](int i) {
-            return layout::pack_fp8(scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
+            return quantize::pack_fp8(scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
         };
         return {{packed(0), packed(4), packed(8), packed(12)}, scale};
     }

@@ -1,0 +1,86 @@
+"""Measures the host's time for one `fp8_gemm_nt` call, beside `torch._scaled_mm` with the same block scales.
+
+    python tools/host_time.py
+
+A warm call repeats its shape. A call with a new M has an M that the process has never used, as each prefill step does.
+A plan serves a range of M; the unplanned run starts with none, so its mean includes making them all.
+Kernels are loaded beforehand, and the GPU is drained between short rounds, so no call waits for room in its queue.
+"""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+import deep_gemm
+from deep_gemm.utils import per_block_cast_to_fp8, per_token_cast_to_fp8
+
+N, K, MAX_M, WARM_M = 4096, 7168, 8192, 128
+ROUND = 32  # Calls between synchronisations.
+Call = Callable[[], object]
+
+
+class Operands:
+    """Views of one activation for any M, with the scales dense and column-major, as both libraries take them."""
+
+    def __init__(self) -> None:
+        x, weight = (torch.randn(rows, K, dtype=torch.bfloat16, device="cuda") for rows in (MAX_M, N))
+        self.a, self.scale_a = per_token_cast_to_fp8(x)
+        self.b, self.scale_b = per_block_cast_to_fp8(weight)
+        self.d = x.new_empty(MAX_M, N)
+
+    def calls(self, m: int) -> dict[str, Call]:
+        a, scale_a, d = self.a[:m], self.scale_a.as_strided((m, K // 128), (1, m)), self.d[:m]
+        return {
+            "deep_gemm": partial(deep_gemm.fp8_gemm_nt, (a, scale_a), (self.b, self.scale_b), d),
+            "torch": partial(torch._scaled_mm, a, self.b.T, scale_a, self.scale_b.T, out_dtype=d.dtype, out=d),
+        }
+
+
+def microseconds(operands: Operands, ms: list[int]) -> dict[str, list[float]]:
+    """Times one call for each M. The libraries take turns, a round at a time."""
+    samples: dict[str, list[float]] = {"deep_gemm": [], "torch": []}
+    for first in range(0, len(ms), ROUND):
+        calls = [operands.calls(m) for m in ms[first : first + ROUND]]
+        for name, times in samples.items():
+            torch.cuda.synchronize()
+            for call in [each[name] for each in calls]:
+                start = time.perf_counter_ns()
+                call()
+                times.append((time.perf_counter_ns() - start) / 1e3)
+    return samples
+
+
+def report(title: str, samples: dict[str, list[float]]) -> None:
+    for statistic in (statistics.mean, statistics.median):
+        ours, theirs = (statistic(times) for times in samples.values())
+        print(f"{title + ', ' + statistic.__name__:<26}{ours:12.2f}{theirs:19.2f}{ours / theirs:8.2f}")
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("This needs a Hopper GPU, and torch sees none.")
+    operands = Operands()
+
+    # cuBLASLt takes only multiples of 4. A grid that is finer than any tile loads the kernels; the rest stay unseen.
+    seen = [*range(4, 64, 4), *range(64, 256, 8), *range(256, MAX_M + 1, 16)]
+    unseen = sorted(set(range(4, MAX_M, 4)) - set(seen))
+    random.Random(0).shuffle(unseen)
+    microseconds(operands, seen)
+
+    print(f"Host microseconds a call on an {torch.cuda.get_device_name()}, N={N}, K={K}")
+    print(f"{'':<26}{'deep_gemm':>12}{'torch._scaled_mm':>19}{'ratio':>8}")
+    report("warm", microseconds(operands, [WARM_M] * 4096))
+    report("new M", microseconds(operands, unseen[0::2]))
+    deep_gemm.set_pdl(False)  # Changing a setting drops the plans, and keeps the kernels.
+    deep_gemm.set_pdl(True)
+    report("new M, unplanned", microseconds(operands, unseen[1::2]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Times every candidate tactic of the dense GEMM on many shapes: the data that `fit.py` fits the cost model to.
+
+python tools/sweep.py sweep.jsonl [--shapes 1000] [--seed 0]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from deep_gemm.configs import cost, dense
+from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.formats import BF16, FP8
+from deep_gemm.configs.problem import Problem, bucket
+from deep_gemm.configs.tactic import Tactic
+from deep_gemm.ops.gemm import Gemm
+from deep_gemm.ops.gemm_plan import launch, plan_gemm
+from deep_gemm.runtime.plan import Plan
+from deep_gemm.runtime.settings import set_pdl
+
+POOL_BYTES = 1 << 30
+COLD_BYTES = 160 << 20  # Three times the L2: a replay finds none of its weights there.
+STREAM_LAUNCHES = 36  # Where the CTAs of overlapping launches come to lie takes some launches to settle.
+
+
+class Timer:
+    """Times launches in a CUDA graph, each on other weights.
+
+    The first third start cold, as after another kind of kernel. The rest may start before the last has ended.
+    """
+
+    def __init__(self) -> None:
+        noise = (torch.randn(POOL_BYTES // 16, device="cuda") * 128).clamp(-448, 448)
+        self.pools = {"fp8": noise.to(torch.float8_e4m3fn).repeat(16), "bf16": noise.bfloat16().repeat(8)}
+        self.stream = torch.cuda.Stream()
+
+    def copies(self, m: int, n: int, k: int, dtype: str = "fp8") -> list[Gemm]:
+        """The same call on as many weights as it takes to keep them cold."""
+        pool, k_blocks = self.pools[dtype], ceil_div(k, 128)
+        a, d = pool[: m * k].view(m, k), torch.empty(m, n, dtype=torch.bfloat16, device="cuda")
+        scale_a = torch.empty(k_blocks, align(m, 4), device="cuda").uniform_(1e-3, 4e-3)[:, :m].T
+        scale_b = torch.empty(ceil_div(n, 128), k_blocks, device="cuda").uniform_(1e-3, 4e-3)
+        count = max(min(COLD_BYTES // (n * k * pool.element_size()), 80, int(3e11 // (m * n * k))), 3)
+        weights = pool[-count * n * k :].view(count, n, k)
+        torch.cuda.synchronize()
+        return [Gemm(a, scale_a, b, scale_b, d) if dtype == "fp8" else Gemm(a, None, b, None, d) for b in weights]
+
+    def microseconds(self, copies: Sequence[Gemm], tactics: Sequence[Tactic]) -> list[float]:
+        """The GPU replays one graph while the host captures the next."""
+        copies, timed = _lengthened(copies), {}
+        with torch.cuda.stream(self.stream):
+            for tactic in random.sample(tactics, len(tactics)):  # So that the drift of the clocks favours no kind.
+                plans, graph = [_plan(copies[0], tactic, pdl) for pdl in (False, True)], torch.cuda.CUDAGraph()
+                graph.capture_begin(capture_error_mode="relaxed")
+                for index, gemm in enumerate(copies):
+                    launch(plans[3 * index >= len(copies)], gemm, 1.0)
+                graph.capture_end()
+                events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
+                for event in events:
+                    graph.replay()
+                    event.record()
+                timed[tactic] = graph, events
+        torch.cuda.synchronize()
+        return [
+            min(x.elapsed_time(y), y.elapsed_time(z)) * 1e3 / len(copies)
+            for _, (x, y, z) in map(timed.__getitem__, tactics)
+        ]
+
+
+def _lengthened(copies: Sequence[Gemm]) -> list[Gemm]:
+    """The calls over again, up to `STREAM_LAUNCHES` if they are short."""
+    (m, k), n = copies[0].a.shape, len(copies[0].b)
+    launches = min(STREAM_LAUNCHES, 3 * int(1e11 // (max(m, 64) * n * k)))
+    return [*copies] * max(launches // len(copies), 1)
+
+
+def _plan(gemm: Gemm, tactic: Tactic, pdl: bool) -> Plan:
+    set_pdl(pdl)
+    return plan_gemm(gemm, tactic)
+
+
+def random_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
+    """Sizes spread evenly on a log scale over what layers of language models have."""
+    rng = random.Random(seed)
+
+    def size(low: int, high: int, multiples: Sequence[int]) -> int:
+        return align(round(math.exp(rng.uniform(math.log(low), math.log(high)))), rng.choice(multiples))
+
+    while count:
+        m, n, k = size(4, 6000, [1]), size(500, 36000, [64, 128, 256, 1024]), size(400, 20000, [128, 256, 512])
+        if 2e6 < n * k < 1.5e8 and m * n * k < 1.2e11:
+            count -= 1
+            yield m, n, k
+
+
+def problem_of(m: int, n: int, k: int, dtype: str) -> Problem:
+    return Problem(bucket(m), n, k, format=FP8 if dtype == "fp8" else BF16, may_split_k=dtype == "fp8")
+
+
+def contenders(problem: Problem, margin: float) -> list[Tactic]:
+    """The tactics that the present model puts within a factor `margin` of the best."""
+    estimates = {tactic: cost.microseconds(cost.work_of(problem, tactic)) for tactic in dense.candidates(problem, None)}
+    limit = margin * min(estimates.values())
+    return [tactic for tactic, estimate in estimates.items() if estimate <= limit]
+
+
+def label(tactic: Tactic) -> str:
+    return f"{tactic.config.spec.name} {tactic.along_m}x{tactic.along_n}x{tactic.along_k} {tactic.stages}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("output", type=Path, help="file to append one JSON line for each shape to")
+    parser.add_argument("--shapes", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", choices=("fp8", "bf16"), default="fp8")
+    parser.add_argument(
+        "--margin", type=float, default=1.4, help="leave out tactics that the model finds this much slower"
+    )
+    args = parser.parse_args()
+
+    timer = Timer()
+    shapes = sorted(random_shapes(args.shapes, args.seed), key=math.prod)  # So that the clocks change slowly.
+    with args.output.open("a") as output:
+        for shape in tqdm(shapes, disable=None):
+            tactics = contenders(problem_of(*shape, args.dtype), args.margin)
+            times = timer.microseconds(timer.copies(*shape, args.dtype), tactics)
+            by_label = {label(tactic): round(time, 2) for tactic, time in zip(tactics, times, strict=True)}
+            print(json.dumps({"shape": shape, "dtype": args.dtype, "microseconds": by_label}), file=output, flush=True)
+
+
+if __name__ == "__main__":
+    main()
