@@ -5,10 +5,12 @@ Variables are read when they are needed, never at import: clients set them after
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import warnings
 
+logger = logging.getLogger("deep_gemm")
 _warned: set[str] = set()
 
 
@@ -39,11 +41,31 @@ def cpu_count() -> int:
 
 
 def report(variable: str, message: str) -> None:
-    """Prints `message` if `variable` asks for it. `DG_JIT_DEBUG` asks for everything."""
-    if enabled(variable) or enabled("DG_JIT_DEBUG"):
-        # One write, so that lines of several threads do not interleave.
-        sys.stdout.write(f"[deep_gemm] {message}\n")
-        sys.stdout.flush()
+    """Logs `message` at the level DEBUG, or shows it at INFO if `variable` or `DG_JIT_DEBUG` asks for it.
+
+    What is asked for shows once, whatever the logger's level: through the program's handlers, or else on stdout.
+    """
+    if not (enabled(variable) or enabled("DG_JIT_DEBUG")):
+        logger.debug(message, stacklevel=2)
+        return
+    file, line, function, _ = logger.findCaller(stacklevel=2)
+    record = logger.makeRecord(logger.name, logging.INFO, file, line, message, (), None, function)
+    if _is_heard(record):
+        logger.handle(record)
+    else:
+        fallback = logging.StreamHandler(sys.stdout)
+        fallback.setFormatter(logging.Formatter("[%(name)s] %(message)s"))
+        fallback.handle(record)
+
+
+def _is_heard(record: logging.LogRecord) -> bool:
+    """Whether a handler would take `record`. `logging.config` disables the loggers that it does not name."""
+    current = None if logger.disabled else logger
+    while current is not None:
+        if any(h.level <= record.levelno and not isinstance(h, logging.NullHandler) for h in current.handlers):
+            return True
+        current = current.parent if current.propagate else None
+    return False
 
 
 def warn_once(message: str, topic: str | None = None) -> None:
