@@ -25,7 +25,10 @@ _OWN_INCLUDE = re.compile(rb'^\s*#\s*include\s*(?:[<"](deep_gemm/[^>"]+)[>"]|"([
 
 
 def kernel_key(spec: KernelSpec) -> str:
-    """A SHA-256 with no path in it, so that the install and the cache can both move."""
+    """A SHA-256 with no path in it, so that the install and the cache can both move.
+
+    Our headers count by their text, and CUTLASS's by its version number alone.
+    """
     headers = [hashlib.sha256(text).hexdigest() for text in _own_headers(spec.includes).values()]
     parts = [spec.source(), headers, cutlass_version(), common_flags(), DIALECT_FLAGS]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -71,7 +74,7 @@ def cutlass_version() -> str:
 
 @cache
 def _own_headers(includes: tuple[str, ...]) -> dict[Path, bytes]:
-    """Those of our headers that `includes` reach, so that editing one kernel rebuilds no other."""
+    """Those of our headers that `includes` reach, directly or not. Editing any other keeps the key."""
     found: dict[Path, bytes] = {}
     pending = [INCLUDE / name for name in includes]
     while pending:

@@ -25,14 +25,13 @@ class KernelSpec:
     @property
     def includes(self) -> tuple[str, ...]:
         """Every header that the generated source names."""
-        return ("deep_gemm/nvrtc.cuh", *self.headers)
+        return ("deep_gemm/nvrtc.cuh", "deep_gemm/fields.cuh", *self.headers)
 
     def source(self) -> str:
         facts = [
             f"Kernel::kThreads == {self.threads}",
             f"Kernel::kSharedBytes == {self.shared_bytes}",
-            f"sizeof(Kernel::Params) == {self.params.size}",
-            *(f"offsetof(Kernel::Params, {path}) == {offset}" for path, (offset, _) in self.params.leaves.items()),
+            *self.params.facts("Kernel::Params"),
         ]
         lines = [
             *(f"#include <{header}>" for header in self.includes),

@@ -1,6 +1,7 @@
 """The start of every child process of these tests: `python child.py PROGRAM` runs PROGRAM with the names below."""
 
 import ctypes
+import enum
 import importlib.util
 import os
 import sys
@@ -16,11 +17,19 @@ from deep_gemm.jit import layout, places, toolchain  # noqa: E402
 
 STATE = Path(os.environ["FAKE_NVCC_STATE"])
 HEADER = str(Path(__file__).with_name("fill.cuh"))
-PARAMS = layout.Struct.of(count=layout.INT32, out=layout.Struct.of(step=layout.INT32, values=layout.POINTER))
+FIELDS = {
+    "count": layout.INT32,
+    "out": layout.Struct.of(step=layout.INT32, values=layout.POINTER),
+    "nothing": layout.Struct.of(),
+    "order": layout.Enum(enum.IntEnum("Order", {"FORWARD": 0, "BACK_TO_FRONT": 1})),
+    "scale": layout.FLOAT32,
+    "total": layout.INT64,
+}
 
 
-def spec(value, name=None, headers=(HEADER,)):
-    return jit.KernelSpec(name or f"fill_{value}", headers, "Fill", (("kValue", value),), PARAMS, threads=32)
+def spec(value, name=None, headers=(HEADER,), **fields):
+    params = layout.Struct.of(**FIELDS | fields)
+    return jit.KernelSpec(name or f"fill_{value}", headers, "Fill", (("kValue", value),), params, threads=32)
 
 
 def load(kernel):

@@ -11,9 +11,15 @@ struct Fill {
         int step;
         int* values;
     };
+    enum class Order { kForward, kBackToFront };
+    struct Nothing {};
     struct Params {
         int count;
         Output out;
+        Nothing nothing;
+        Order order;
+        float scale;
+        uint64_t total;
     };
 
     static constexpr int kThreads = 32;

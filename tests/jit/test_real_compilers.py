@@ -44,11 +44,27 @@ def test_listings_and_the_report_of_ptxas(machine, compiler):
 
 
 def test_a_wrong_field_offset_does_not_compile(machine, compiler):
-    message = machine.error("""
-        PARAMS = layout.Struct.of(count=layout.INT32, out=layout.Struct.of(values=layout.POINTER, step=layout.INT32))
-        jit.compile_spec(spec(7))
-    """)
+    message = machine.error("jit.compile_spec(spec(7, out=layout.Struct.of(values=layout.POINTER, step=layout.INT32)))")
     assert message.count("static assertion failed") == 2
+
+
+def test_a_wrong_field_type_or_a_stale_enum_value_does_not_compile(machine, compiler):
+    message = machine.error("""
+        jit.compile_spec(spec(
+            7,
+            count=layout.FLOAT32,
+            out=layout.Struct.of(step=layout.INT32, values=layout.INT64),
+            order=layout.Enum(enum.IntEnum("Order", {"FORWARD": 0, "BACK_TO_FRONT": 2})),
+            scale=layout.INT32,
+            total=layout.POINTER,
+        ))
+    """)
+    assert message.count("static assertion failed") == 5
+
+
+def test_an_int32_does_not_pass_for_the_first_half_of_an_int64(machine, compiler):
+    message = machine.error("jit.compile_spec(spec(7, total=layout.INT32))")
+    assert "is_int32<decltype(Kernel::Params::total)>" in message
 
 
 def test_nvrtc_stands_in_for_nvcc_and_parses_the_headers_once(machine):
