@@ -20,11 +20,10 @@ struct Value {
     int64_t multiple_of;
 };
 
-// Borrows the objects of a vector call. Needs the GIL.
+// Borrows a call's objects, in the order of its plan's names. Needs the GIL.
 class Arguments {
 public:
-    Arguments(std::string_view kernel, PyObject* const* items, Py_ssize_t count)
-        : kernel_(kernel), items_(items), count_(count) {}
+    Arguments(std::string_view kernel, PyObject* const* items) : kernel_(kernel), items_(items) {}
 
     std::string_view kernel() const { return kernel_; }
 
@@ -39,7 +38,7 @@ public:
     }
 
     float real(int index, std::string_view what) const {
-        PyObject* item = at(index, what);
+        PyObject* item = items_[index];
         const double result = PyFloat_AsDouble(item);
         if (result == -1 && PyErr_Occurred()) {
             explain(item, what, "a float");
@@ -49,7 +48,7 @@ public:
 
 private:
     int64_t derive(const Value& value, std::string_view what) const {
-        PyObject* item = at(value.index, what);
+        PyObject* item = items_[value.index];
         int64_t result = PyLong_AsLongLong(item);
         if (result == -1 && PyErr_Occurred()) {
             explain(item, what, "an integer");
@@ -67,14 +66,6 @@ private:
         return result;
     }
 
-    PyObject* at(int index, std::string_view what) const {
-        if (index >= count_) {
-            fail<pybind11::type_error>("{}: `{}` is argument {} after the stream, but only {} came", kernel_, what,
-                                       index, count_);
-        }
-        return items_[index];
-    }
-
     // Replaces the pending Python error with one that names the value.
     [[noreturn]] void explain(PyObject* item, std::string_view what, std::string_view expected) const {
         pybind11::error_already_set error;
@@ -89,7 +80,6 @@ private:
 
     std::string_view kernel_;
     PyObject* const* items_;
-    Py_ssize_t count_;
 };
 
 }  // namespace deep_gemm

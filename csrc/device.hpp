@@ -72,6 +72,24 @@ private:
     bool in_primary_context_ = true;
 };
 
+// The SMs of the green context that runs the work of `stream`, or 0 if no green context does.
+inline int green_context_sms(int ordinal, CUstream stream) {
+    const Driver& cuda = driver();
+    const Device device = Device::get(ordinal);
+    const DeviceGuard guard(device);  // The null stream belongs to whichever context is current.
+    CUcontext owner = nullptr;
+    if (cuda.cuStreamGetCtx(stream, &owner) == CUDA_SUCCESS && owner == device.primary_context) {
+        return 0;
+    }
+    void* green = nullptr;
+    if (!cuda.cuStreamGetGreenCtx || cuda.cuStreamGetGreenCtx(stream, &green) != CUDA_SUCCESS || green == nullptr) {
+        return 0;
+    }
+    SmResource resource{};
+    cuda.check(cuda.cuGreenCtxGetDevResource(green, &resource, SmResource::kType), "query", "the green context");
+    return static_cast<int>(resource.sm_count);
+}
+
 // Loading code may allocate, which would spoil a graph capture under way on any thread unless we declare it harmless.
 class RelaxedCapture {
 public:

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <cstddef>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,19 @@ namespace deep_gemm {
 // cuda.h turns some names into versioned ones with macros; going through a second macro looks those up.
 #define DG_QUOTE(name) #name
 #define DG_DRIVER_FUNCTION(name) const decltype(&::name) name = find<decltype(&::name)>(DG_QUOTE(name))
+
+// `CUdevResource` for SMs, which cuda.h declares only from 12.4 on.
+struct alignas(8) SmResource {
+    static constexpr int kType = 1;
+
+    char header[96];
+    unsigned sm_count;
+    char rest[44];
+};
+#if CUDA_VERSION >= 12040
+static_assert(sizeof(SmResource) == sizeof(CUdevResource) && SmResource::kType == CU_DEV_RESOURCE_TYPE_SM &&
+              offsetof(SmResource, sm_count) == offsetof(CUdevResource, sm.smCount));
+#endif
 
 class Driver {
     void* const library_ = open();
@@ -39,6 +53,13 @@ public:
     DG_DRIVER_FUNCTION(cuKernelGetFunction);
     DG_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
     DG_DRIVER_FUNCTION(cuLaunchKernelEx);
+    DG_DRIVER_FUNCTION(cuStreamGetCtx);
+
+    // Null in drivers before CUDA 12.4, which have no green contexts.
+    CUresult (*const cuStreamGetGreenCtx)(CUstream, void**) =
+        reinterpret_cast<CUresult (*)(CUstream, void**)>(dlsym(library_, "cuStreamGetGreenCtx"));
+    CUresult (*const cuGreenCtxGetDevResource)(void*, SmResource*, int) =
+        reinterpret_cast<CUresult (*)(void*, SmResource*, int)>(dlsym(library_, "cuGreenCtxGetDevResource"));
 
     Driver() {
         const CUresult result = cuInit(0);

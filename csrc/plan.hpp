@@ -1,97 +1,83 @@
-// A launch with everything decided but its stream and arguments. Launching allocates nothing.
+// A sequence of launches, with the names of their arguments and the scratch memory that they pass on to each other.
 #pragma once
 
-#include <array>
 #include <string>
+#include <vector>
 
-#include "kernel.hpp"
-#include "parameters.hpp"
+#include "launch.hpp"
+#include "objects.hpp"
 
 namespace deep_gemm {
 
 class Plan {
 public:
-    // While set, no plan launches anything. Guarded by the GIL.
-    static inline bool compile_only = false;
-
-    Plan(Kernel& kernel, int device, Parameters parameters, std::array<Value, 3> grid, unsigned threads,
-         int shared_bytes, unsigned cluster, bool pdl)
-        : name_(kernel.name()),
-          parameters_(std::move(parameters)),
-          grid_(grid),
-          threads_(threads),
-          shared_bytes_(shared_bytes),
-          cluster_(cluster),
-          pdl_(pdl) {
-        const pybind11::gil_scoped_release unlocked;  // Loading can wait for the GPU.
-        kernel_ = kernel.load(device, shared_bytes);
+    // The index of a `Value` counts the scratch buffers, and then `names`. `allocate(bytes)` returns a tensor.
+    Plan(std::vector<Launch> launches, const std::vector<std::string>& names, std::vector<Value> scratch_bytes,
+         py::object allocate)
+        : launches_(std::move(launches)), scratch_bytes_(std::move(scratch_bytes)), allocate_(std::move(allocate)) {
+        if (const size_t count = scratch_bytes_.size() + names.size(); count > kMaxArguments) {
+            fail<std::invalid_argument>("a plan has {} arguments, but may have {}", count, kMaxArguments);
+        }
+        for (const std::string& name : names) {
+            names_.push_back(interned(name));
+        }
     }
 
-    const std::string& name() const { return name_; }
-
-    // Needs the GIL.
-    void launch(CUstream stream, const Arguments& arguments) {
-        if (compile_only) {
-            return;
+    // Takes the keyword arguments of a vector call. Needs the GIL.
+    void launch(CUstream stream, PyObject* const* values, PyObject* keywords) {
+        PyObject* items[kMaxArguments] = {};
+        for (size_t i = 0; i < names_.size(); ++i) {
+            items[scratch_bytes_.size() + i] = values[position(names_[i].ptr(), keywords)];
         }
-        const auto x = static_cast<unsigned>(arguments.integer(grid_[0], "grid.x", 0, INT32_MAX));
-        const auto y = static_cast<unsigned>(arguments.integer(grid_[1], "grid.y", 0, UINT16_MAX));
-        const auto z = static_cast<unsigned>(arguments.integer(grid_[2], "grid.z", 0, UINT16_MAX));
-        if (x == 0 || y == 0 || z == 0) {
-            return;
-        }
-
-        const DeviceGuard guard(kernel_.device);
-        alignas(CUtensorMap) char block[Parameters::kMaxBytes];
-        parameters_.write(arguments, block);
-
-        CUlaunchAttribute attributes[2];
-        CUlaunchConfig config{x, y, z, threads_, 1, 1, shared_bytes_, stream, attributes, 0};
-        if (cluster_ != 1) {
-            attributes[config.numAttrs++] = cluster_attribute();
-        }
-        if (pdl_) {
-            attributes[config.numAttrs++] = pdl_attribute();
-        }
-
-        void* pointers[] = {block};
-        CUresult result;
-        Py_BEGIN_ALLOW_THREADS;  // The driver blocks while the stream's queue is full.
-        result = driver().cuLaunchKernelEx(&config, function(guard), pointers, nullptr);
-        Py_END_ALLOW_THREADS;
-        if (result != CUDA_SUCCESS) {
-            fail("could not launch {} with grid ({}, {}, {}), clusters of {}, {} threads and {} shared bytes: {}",
-                 name_, x, y, z, cluster_, threads_, shared_bytes_, driver().describe(result));
+        // torch gives freed memory only to later work on the same stream, so it need not outlive this function.
+        const std::vector<py::object> scratch = allocate_scratch(items);
+        for (Launch& launch : launches_) {
+            launch.queue(stream, items);
         }
     }
 
 private:
-    CUfunction function(const DeviceGuard& guard) const {
-        return guard.in_primary_context() ? kernel_.primary_context : reinterpret_cast<CUfunction>(kernel_.any_context);
+    static constexpr size_t kMaxArguments = 64;
+    static constexpr int64_t kScratchAlignment = 256;
+
+    // Keywords in source code are interned, so comparing addresses is nearly always enough.
+    static Py_ssize_t position(PyObject* name, PyObject* keywords) {
+        const Py_ssize_t count = keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords);
+        for (const bool by_text : {false, true}) {
+            for (Py_ssize_t i = 0; i < count; ++i) {
+                PyObject* keyword = PyTuple_GET_ITEM(keywords, i);
+                if (by_text ? PyUnicode_Compare(keyword, name) == 0 : keyword == name) {
+                    return i;
+                }
+            }
+        }
+        fail<py::type_error>("launch: the argument `{}` is missing", PyUnicode_AsUTF8(name));
     }
 
-    CUlaunchAttribute cluster_attribute() const {
-        CUlaunchAttribute attribute{};
-        attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-        attribute.value.clusterDim = {cluster_, 1, 1};
-        return attribute;
+    // Puts the buffers' addresses first in `items`, and returns the objects that must live while those are used.
+    std::vector<py::object> allocate_scratch(PyObject** items) const {
+        if (scratch_bytes_.empty()) {
+            return {};
+        }
+        const auto aligned = [](int64_t bytes) { return (bytes + kScratchAlignment - 1) & -kScratchAlignment; };
+        int64_t offsets[kMaxArguments + 1] = {};
+        for (size_t i = 0; i < scratch_bytes_.size(); ++i) {
+            const int64_t bytes = Arguments("launch", items).integer(scratch_bytes_[i], "scratch", 0, 1ll << 56);
+            offsets[i + 1] = offsets[i] + aligned(bytes);
+        }
+        static const Attribute data_ptr("data_ptr");
+        std::vector<py::object> objects{allocate_(offsets[scratch_bytes_.size()] + kScratchAlignment)};
+        const int64_t start = aligned(as_integer(data_ptr.call(objects[0])));
+        for (size_t i = 0; i < scratch_bytes_.size(); ++i) {
+            items[i] = objects.emplace_back(py::int_(start + offsets[i])).ptr();
+        }
+        return objects;
     }
 
-    static CUlaunchAttribute pdl_attribute() {
-        CUlaunchAttribute attribute{};
-        attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        attribute.value.programmaticStreamSerializationAllowed = 1;
-        return attribute;
-    }
-
-    std::string name_;
-    LoadedKernel kernel_{};
-    Parameters parameters_;
-    std::array<Value, 3> grid_;
-    unsigned threads_;
-    unsigned shared_bytes_;
-    unsigned cluster_;
-    bool pdl_;
+    std::vector<Launch> launches_;
+    std::vector<py::object> names_;
+    std::vector<Value> scratch_bytes_;
+    py::object allocate_;
 };
 
 }  // namespace deep_gemm

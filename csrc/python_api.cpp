@@ -8,7 +8,7 @@ namespace py = pybind11;
 
 namespace pybind11::detail {
 
-// Reads an `int` as a constant, and an `Arg` as the tuple that it is.
+// Reads an `int` as a constant, and an `Arg` as a tuple with an index in place of its name.
 template <>
 struct type_caster<deep_gemm::Value> {
     PYBIND11_TYPE_CASTER(deep_gemm::Value, const_name("int | Arg"));
@@ -35,19 +35,15 @@ namespace {
 
 py::handle input_error;  // `deep_gemm.errors.InputError`, held for the life of the process.
 
-// `Plan.launch(stream, *arguments)` is the one hot call, so it skips pybind11's dispatch, which builds a tuple and
-// vectors each time.
-PyObject* launch(PyObject* self, PyObject* const* items, Py_ssize_t count) try {
-    if (count == 0) {
-        throw py::type_error("launch() needs a stream");
+// The calls on the warm path skip pybind11's dispatch, which builds a tuple and vectors each time.
+using FastFunction = py::object (*)(PyObject* self, PyObject* const* items, PyObject* keywords);
+
+template <FastFunction function, Py_ssize_t kPositional>
+PyObject* fast_call(PyObject* self, PyObject* const* items, Py_ssize_t count, PyObject* keywords) try {
+    if (count != kPositional) {
+        fail<py::type_error>("got {} positional arguments, but takes {}", count, kPositional);
     }
-    void* stream = PyLong_AsVoidPtr(items[0]);
-    if (stream == nullptr && PyErr_Occurred()) {
-        return nullptr;
-    }
-    Plan& plan = py::handle(self).cast<Plan&>();
-    plan.launch(static_cast<CUstream>(stream), Arguments(plan.name(), items + 1, count - 1));
-    Py_RETURN_NONE;
+    return function(self, items, keywords).release().ptr();
 } catch (const InputError& error) {
     PyErr_SetString(input_error.ptr(), error.what());
     return nullptr;
@@ -62,8 +58,26 @@ PyObject* launch(PyObject* self, PyObject* const* items, Py_ssize_t count) try {
     return nullptr;
 }
 
-PyMethodDef launch_method = {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(launch)),
-                             METH_FASTCALL, "launch($self, stream, /, *arguments)\n--\n\nQueues the kernel."};
+// Makes `function` a method of a class, or a function of a module.
+template <FastFunction function, Py_ssize_t kPositional>
+void define_fast(py::handle scope, const char* name) {
+    const auto erased = reinterpret_cast<void (*)()>(fast_call<function, kPositional>);
+    static PyMethodDef method = {name, reinterpret_cast<PyCFunction>(erased), METH_FASTCALL | METH_KEYWORDS, nullptr};
+    scope.attr(name) =
+        owned(PyType_Check(scope.ptr()) ? PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(scope.ptr()), &method)
+                                        : PyCFunction_New(&method, nullptr));
+}
+
+CUstream as_stream(PyObject* handle) { return reinterpret_cast<CUstream>(as_integer(handle)); }
+
+py::object launch(PyObject* self, PyObject* const* items, PyObject* keywords) {
+    py::handle(self).cast<Plan&>().launch(as_stream(items[0]), items + 1, keywords);
+    return py::none();
+}
+
+py::object green_sms(PyObject*, PyObject* const* items, PyObject*) {
+    return py::int_(green_context_sms(static_cast<int>(as_integer(items[0])), as_stream(items[1])));
+}
 
 }  // namespace
 }  // namespace deep_gemm
@@ -91,13 +105,14 @@ PYBIND11_MODULE(_C, module) {
                                                std::move(box), swizzle, l2_promotion});
         });
 
-    py::class_<Plan> plan(module, "Plan", py::module_local());
-    plan.def(py::init<Kernel&, int, Parameters, std::array<Value, 3>, unsigned, int, unsigned, bool>(), "kernel"_a,
-             "device"_a, "parameters"_a, "grid"_a, "threads"_a, "shared_bytes"_a, "cluster"_a, "pdl"_a)
-        .def_property_readonly("name", &Plan::name);
-    plan.attr("launch") = py::reinterpret_steal<py::object>(
-        PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(plan.ptr()), &launch_method));
+    py::class_<Launch>(module, "Launch", py::module_local())
+        .def(py::init<Kernel&, int, Parameters, std::array<Value, 3>, unsigned, int, unsigned, bool>(), "kernel"_a,
+             "device"_a, "parameters"_a, "grid"_a, "threads"_a, "shared_bytes"_a, "cluster"_a, "pdl"_a);
 
-    module.def("set_compile_only", [](bool flag) { Plan::compile_only = flag; });
-    module.def("get_compile_only", [] { return Plan::compile_only; });
+    py::class_<Plan> plan(module, "Plan", py::module_local());
+    plan.def(py::init<std::vector<Launch>, std::vector<std::string>, std::vector<Value>, py::object>(), "launches"_a,
+             "names"_a, "scratch"_a, "allocate"_a);
+    define_fast<launch, 1>(plan, "launch");
+
+    define_fast<green_sms, 2>(module, "green_context_sms");
 }

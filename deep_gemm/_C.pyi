@@ -1,9 +1,9 @@
 """The native launcher. Use it through `deep_gemm.runtime`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-_Value: TypeAlias = int | tuple[int, int, int, int]  # A constant, or an `Arg`.
+_Value: TypeAlias = int | tuple[int, int, int, int]  # A constant, or an `Arg` with an index in place of its name.
 
 class Kernel:
     def __init__(self, cubin: bytes, name: str) -> None: ...
@@ -27,7 +27,7 @@ class Parameters:
         /,
     ) -> None: ...
 
-class Plan:
+class Launch:
     def __init__(
         self,
         kernel: Kernel,
@@ -39,12 +39,19 @@ class Plan:
         cluster: int,
         pdl: bool,
     ) -> None: ...
-    @property
-    def name(self) -> str:
-        """The kernel's symbol."""
 
-    def launch(self, stream: int, /, *arguments: float) -> None:
-        """Queues the kernel, unless its grid is empty or compile mode is on. Spare arguments are ignored."""
+class Plan:
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        names: Sequence[str],
+        scratch: Sequence[_Value],
+        allocate: Callable[[int], object],
+    ) -> None:
+        """Indices count the scratch buffers, whose sizes in bytes are `scratch`, and then `names`."""
 
-def set_compile_only(flag: bool, /) -> None: ...
-def get_compile_only() -> bool: ...
+    def launch(self, stream: int, /, **arguments: float) -> None:
+        """Queues each kernel whose grid is not empty. Spare arguments are ignored."""
+
+def green_context_sms(device: int, stream: int, /) -> int:
+    """The SMs of the green context that runs the stream's work, or 0 if none does."""

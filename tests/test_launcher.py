@@ -11,13 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from deep_gemm import _C, jit
+from deep_gemm.configs.launch import Arg, Launch, TensorMap
 from deep_gemm.errors import InputError
 from deep_gemm.jit.layout import FLOAT32, INT32, INT64, POINTER, TENSOR_MAP, Struct
 from deep_gemm.jit.spec import KernelSpec
-from deep_gemm.runtime import settings
-from deep_gemm.runtime.plan import Arg, TensorMap, make_plan
+from deep_gemm.runtime.plan import make_plan
 from tests.stub_driver import STREAM, fake_hopper, has_real_driver
 
 PARAMS = Struct.of(flag=INT32, tile=TENSOR_MAP, out=Struct.of(data=POINTER, pitch=INT64), rows=INT32, alpha=FLOAT32)
@@ -33,8 +34,8 @@ def driver():
         yield driver
 
 
-def plan_for(values=None, *, device=0, grid=(4,), **options):
-    return make_plan(SPEC, device, values or {}, grid=grid, **options)
+def plan_for(values=None, *, device=0, grid=(4,), pdl=True, **options):
+    return make_plan([Launch(SPEC, values or {}, grid, **options)], device, pdl)
 
 
 def run_python(script):
@@ -53,40 +54,40 @@ class TestParameters:
         assert launch.values == {"flag": 0, "tile": TILE, "out.data": 0, "out.pitch": -(2**40), "rows": 0, "alpha": 0.5}
 
     def test_each_launch_brings_its_own_arguments(self, driver):
-        plan = plan_for({"out.data": Arg(0), "rows": Arg(1), "alpha": Arg(2), "flag": Arg(3)})
-        plan.launch(1, ADDRESS, 2**31 - 1, -1.0, True)
-        plan.launch(2, 0, -1, 3, False, "spare")
+        plan = plan_for({"out.data": Arg("x"), "rows": Arg("y"), "alpha": Arg("z"), "flag": Arg("w")})
+        plan.launch(1, x=ADDRESS, y=2**31 - 1, z=-1.0, w=True)
+        plan.launch(2, spare="spare", w=False, z=3, y=-1, x=0)
         got = [(it.stream, it["out.data"], it["rows"], it["alpha"], it["flag"]) for it in driver.launches]
         assert got == [(1, ADDRESS, 2**31 - 1, -1.0, 1), (2, 0, -1, 3.0, 0)]
 
     @pytest.mark.parametrize(("value", "expected"), [(0, 0), (1, 16), (4, 16), (5, 32), (-5, -16), (2**40, 2**42)])
     def test_an_argument_is_divided_upward_then_multiplied(self, driver, value, expected):
-        plan_for({"out.pitch": Arg(0, times=16, per=4)}).launch(STREAM, value)
+        plan_for({"out.pitch": Arg("x", times=16, per=4)}).launch(STREAM, x=value)
         assert driver.launches[0]["out.pitch"] == expected
 
     @pytest.mark.parametrize(
         ("values", "argument", "error", "message"),
         [
-            ({"rows": Arg(0)}, 2**31, InputError, "toy: `rows` is 2147483648, but must be from -2147483648 to"),
-            ({"rows": Arg(0)}, -(2**31) - 1, InputError, "`rows` is -2147483649"),
-            ({"rows": Arg(0, times=4)}, 2**29, InputError, "`rows` is 2147483648"),
-            ({"out.pitch": Arg(0)}, 2**63, InputError, "`out.pitch` does not fit in 64 bits"),
-            ({"out.pitch": Arg(0, times=4)}, 2**62, InputError, "`out.pitch` does not fit in 64 bits"),
-            ({"out.data": Arg(0, multiple_of=16)}, 0x1008, InputError, "0x1008, but must be a multiple of 16"),
-            ({"rows": Arg(0)}, 1.5, TypeError, "`rows` must be an integer, not float"),
-            ({"alpha": Arg(0)}, None, TypeError, "`alpha` must be a float, not NoneType"),
-            ({"rows": Arg(1)}, 7, TypeError, "`rows` is argument 1 after the stream, but only 1 came"),
+            ({"rows": Arg("x")}, 2**31, InputError, "toy: `rows` is 2147483648, but must be from -2147483648 to"),
+            ({"rows": Arg("x")}, -(2**31) - 1, InputError, "`rows` is -2147483649"),
+            ({"rows": Arg("x", times=4)}, 2**29, InputError, "`rows` is 2147483648"),
+            ({"out.pitch": Arg("x")}, 2**63, InputError, "`out.pitch` does not fit in 64 bits"),
+            ({"out.pitch": Arg("x", times=4)}, 2**62, InputError, "`out.pitch` does not fit in 64 bits"),
+            ({"out.data": Arg("x", multiple_of=16)}, 0x1008, InputError, "0x1008, but must be a multiple of 16"),
+            ({"rows": Arg("x")}, 1.5, TypeError, "`rows` must be an integer, not float"),
+            ({"alpha": Arg("x")}, None, TypeError, "`alpha` must be a float, not NoneType"),
+            ({"rows": Arg("y")}, 7, TypeError, "the argument `y` is missing"),
         ],
     )
     def test_a_bad_argument_launches_nothing(self, driver, values, argument, error, message):
         plan = plan_for(values)
         with pytest.raises(error, match=message):
-            plan.launch(STREAM, argument)
+            plan.launch(STREAM, x=argument)
         assert driver.launches == []
-        plan.launch(STREAM, 16, 16)
+        plan.launch(STREAM, x=16, y=16)
         assert len(driver.launches) == 1
 
-    @pytest.mark.parametrize("arguments", [(), (None,), (1.0,)])
+    @pytest.mark.parametrize("arguments", [(), (None,), (1.0,), (1, 2)])
     def test_the_stream_is_an_integer(self, driver, arguments):
         with pytest.raises(TypeError):
             plan_for().launch(*arguments)
@@ -96,11 +97,10 @@ class TestParameters:
         [
             ({"out": 1}, ValueError, "toy has no parameter `out`; it has flag, tile, out.data"),
             ({"rows": TILE}, TypeError, "`rows` is of kind int32"),
-            ({"tile": Arg(0)}, TypeError, "`tile` is of kind tensor_map"),
+            ({"tile": Arg("x")}, TypeError, "`tile` is of kind tensor_map"),
             ({"rows": 2**31}, InputError, "`rows` is 2147483648, which does not fit in int32"),
-            ({"rows": Arg(0, per=0)}, TypeError, "per=0"),
-            ({"rows": Arg(-1)}, TypeError, "index=-1"),
-            ({"alpha": Arg(0, times=2)}, ValueError, "`alpha` is a float"),
+            ({"rows": Arg("x", per=0)}, TypeError, r"\(0, 1, 0, 1\)"),
+            ({"alpha": Arg("x", times=2)}, ValueError, "`alpha` is a float"),
             ({"tile": TILE._replace(dtype="int4")}, ValueError, "unknown dtype int4"),
             ({"tile": TILE._replace(swizzle=16)}, ValueError, "unknown swizzle 16"),
             ({"tile": TILE._replace(strides=())}, ValueError, "2 sizes, 0 strides and 2 box sizes"),
@@ -113,7 +113,7 @@ class TestParameters:
 
 
 class TestTensorMaps:
-    DYNAMIC = TILE._replace(address=Arg(0), sizes=(512, Arg(1)), strides=(Arg(2),))
+    DYNAMIC = TILE._replace(address=Arg("x"), sizes=(512, Arg("y")), strides=(Arg("z"),))
 
     @pytest.mark.parametrize(
         "tile",
@@ -132,7 +132,7 @@ class TestTensorMaps:
         first = (ADDRESS, 9, 512)
         calls = [first, first, (ADDRESS + 16, 9, 512), (ADDRESS + 16, 8, 512), (ADDRESS + 16, 8, 528), first]
         for arguments in calls:
-            plan.launch(STREAM, *arguments)
+            plan.launch(STREAM, **dict(zip("xyz", arguments, strict=True)))
         tiles = [launch["tile"] for launch in driver.launches]
         assert [(tile.address, tile.sizes[1], tile.strides[0]) for tile in tiles] == calls
         assert driver.encodings == len(calls) - 1
@@ -148,11 +148,11 @@ class TestTensorMaps:
     )
     def test_a_bad_view_fails_every_time_and_spoils_nothing(self, driver, arguments, error, message):
         plan = plan_for({"tile": self.DYNAMIC})
-        plan.launch(STREAM, ADDRESS, 100, 512)
+        plan.launch(STREAM, x=ADDRESS, y=100, z=512)
         for _ in range(2):
             with pytest.raises(error, match=message):
-                plan.launch(STREAM, *arguments)
-        plan.launch(STREAM, ADDRESS, 100, 512)
+                plan.launch(STREAM, **dict(zip("xyz", arguments, strict=True)))
+        plan.launch(STREAM, x=ADDRESS, y=100, z=512)
         assert [launch["tile"] for launch in driver.launches] == [TILE, TILE]
 
     @pytest.mark.parametrize(("box", "rule"), [((256, 8), "swizzle"), ((8, 8), "% 16"), ((128, 257), "<= 256")])
@@ -164,7 +164,7 @@ class TestTensorMaps:
 
 class TestLaunchShape:
     def test_defaults_come_from_the_spec(self, driver):
-        plan_for(grid=(Arg(0, times=2, per=128), 3)).launch(STREAM, 129)
+        plan_for(grid=(Arg("x", times=2, per=128), 3)).launch(STREAM, x=129)
         (it,) = driver.launches
         assert (it.name, it.stream, it.grid, it.threads, it.shared_bytes) == ("toy", STREAM, (4, 3, 1), 384, 1024)
 
@@ -175,15 +175,9 @@ class TestLaunchShape:
         (launch,) = driver.launches
         assert (launch.cluster, launch.pdl, launch.attribute_count) == (cluster, pdl, (cluster > 1) + pdl)
 
-    def test_pdl_follows_the_setting(self, driver):
-        for flag in (False, True):
-            settings.set_pdl(flag)
-            plan_for().launch(STREAM)
-        assert [launch.pdl for launch in driver.launches] == [False, True]
-
-    @pytest.mark.parametrize("grid", [(Arg(0),), (1, Arg(0)), (1, 1, Arg(0))])
+    @pytest.mark.parametrize("grid", [(Arg("x"),), (1, Arg("x")), (1, 1, Arg("x"))])
     def test_an_empty_grid_does_nothing_even_with_an_empty_tensor(self, driver, grid):
-        plan_for({"tile": TILE._replace(address=0, sizes=(512, Arg(0)))}, grid=grid).launch(STREAM, 0)
+        plan_for({"tile": TILE._replace(address=0, sizes=(512, Arg("x")))}, grid=grid).launch(STREAM, x=0)
         assert driver.launches == driver.refusals == []
 
     @pytest.mark.parametrize("grid", [(-1,), (2**31,), (2**32 + 1,), (1, 65536), (1, 1, 65536)])
@@ -195,14 +189,31 @@ class TestLaunchShape:
         with pytest.raises(RuntimeError, match=r"toy with grid \(3, 1, 1\), clusters of 2.*INVALID_CLUSTER_SIZE"):
             plan_for(grid=(3,), cluster=2).launch(STREAM)
 
-    def test_compile_mode_loads_but_does_not_launch(self, driver):
-        settings.set_compile_mode(1)
-        plan = plan_for()
-        plan.launch(STREAM)
-        assert (driver.loads, driver.launches) == (["toy"], [])
-        settings.set_compile_mode(0)
-        plan.launch(STREAM)
-        assert len(driver.launches) == 1
+
+class TestSequences:
+    def test_launches_share_their_arguments_and_keep_their_order(self, driver):
+        launches = [Launch(SPEC, {"rows": Arg("rows", times=factor)}, (Arg("ctas"),)) for factor in (1, 2, 3)]
+        make_plan(launches, 0, True).launch(STREAM, **{"".join(["ro", "ws"]): 5, "ctas": 2})  # Not interned.
+        assert [(it["rows"], it.grid[0]) for it in driver.launches] == [(5, 2), (10, 2), (15, 2)]
+
+    def test_nothing_is_launched_if_the_last_launch_lacks_an_argument(self, driver):
+        plan = make_plan([Launch(SPEC, {}, (1,)), Launch(SPEC, {"rows": Arg("rows")}, (1,))], 0, True)
+        with pytest.raises(TypeError, match="`rows` is missing"):
+            plan.launch(STREAM)
+        assert driver.launches == []
+
+    @pytest.mark.parametrize("rows", [0, 1, 1000])
+    def test_scratch_buffers_lie_apart_in_one_allocation(self, driver, monkeypatch, rows):
+        allocations, empty = [], torch.empty
+        monkeypatch.setattr(torch, "empty", lambda *a, **k: allocations.append(empty(*a, **k)) or allocations[-1])
+        scratch = {"first": 5, "second": Arg("rows", times=3), "third": 300}
+        launches = [Launch(SPEC, {"out.data": Arg(name)}, (1,)) for name in scratch]
+        make_plan(launches, -1, True, scratch).launch(STREAM, rows=rows)
+        (memory,) = allocations
+        first, second, third = (launch["out.data"] for launch in driver.launches)
+        assert first % 256 == second % 256 == third % 256 == 0
+        assert memory.data_ptr() <= first <= second - 5
+        assert second + 3 * rows <= third <= memory.data_ptr() + len(memory) - 300
 
 
 class TestLoading:
@@ -221,7 +232,7 @@ class TestLoading:
 
     def test_only_a_large_kernel_gives_up_the_l1_cache(self, driver):
         for spec in (SPEC, replace(SPEC, shared_bytes=100_000)):
-            make_plan(spec, 0, {}, grid=(1,)).launch(STREAM)
+            make_plan([Launch(spec, {}, (1,))], 0, True).launch(STREAM)
         assert [launch.carveout for launch in driver.launches] == [-1, 100]
 
     @pytest.mark.parametrize(
@@ -248,10 +259,10 @@ class TestContexts:
     @pytest.mark.parametrize("current", [None, 0, 1])
     def test_the_plans_device_is_used_and_the_callers_restored(self, driver, device, current):
         driver.context = current
-        plan = plan_for({"tile": TILE._replace(address=Arg(0))}, device=device)
-        plan.launch(STREAM, ADDRESS)
+        plan = plan_for({"tile": TILE._replace(address=Arg("x"))}, device=device)
+        plan.launch(STREAM, x=ADDRESS)
         with pytest.raises(InputError):
-            plan.launch(STREAM, ADDRESS + 1)
+            plan.launch(STREAM, x=ADDRESS + 1)
         assert (driver.launches[0].context, driver.context) == (device, current)
 
     @pytest.mark.parametrize("planned_in", [0, 2])
@@ -265,7 +276,7 @@ class TestContexts:
 
     def test_new_threads_race_to_load_and_then_share_a_plan(self, driver):
         threads, repeats = 8, 200
-        values = {"tile": TILE._replace(address=Arg(0)), "out.data": Arg(0)}
+        values = {"tile": TILE._replace(address=Arg("x")), "out.data": Arg("x")}
         start = threading.Barrier(threads, timeout=60)
         shared = {}
 
@@ -273,7 +284,7 @@ class TestContexts:
             start.wait()
             plan = shared.setdefault(stream % 2, plan_for(values, device=stream % 2))
             for _ in range(repeats):
-                plan.launch(stream, ADDRESS + 16 * stream)
+                plan.launch(stream, x=ADDRESS + 16 * stream)
             return driver.context
 
         with ThreadPoolExecutor(threads) as pool:
@@ -304,10 +315,10 @@ class TestProcess:
             from tests.test_launcher import plan_for
 
             with pytest.raises(RuntimeError, match="could not open the NVIDIA driver: libcuda.so.1"):
-                _C.Plan(_C.Kernel(b"", "toy"), 0, _C.Parameters(b""), (1, 1, 1), 32, 0, 1, False)
+                _C.Launch(_C.Kernel(b"", "toy"), 0, _C.Parameters(b""), (1, 1, 1), 32, 0, 1, False)
 
             def child():
-                plan_for().launch(7)
+                plan_for(pdl=settings.get_pdl()).launch(7)
                 assert [(launch.stream, launch.pdl) for launch in driver.launches] == [(7, False)]
 
             with fake_hopper() as driver:

@@ -16,7 +16,7 @@ from deep_gemm.ops.logits import (
     fp8_paged_mqa_logits,
     get_paged_mqa_logits_metadata,
 )
-from deep_gemm.runtime.plan import TensorMap
+from deep_gemm.runtime.positional import TensorMap
 from tests.stub_driver import STREAM, fake_hopper
 from tests.support.logits import dense_case, paged_case
 

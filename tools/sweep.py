@@ -22,7 +22,7 @@ from deep_gemm.configs.problem import Problem, bucket
 from deep_gemm.configs.tactic import Tactic
 from deep_gemm.ops.gemm import Gemm
 from deep_gemm.ops.gemm_plan import launch, plan_gemm
-from deep_gemm.runtime.plan import Plan
+from deep_gemm.runtime.positional import Plan
 from deep_gemm.runtime.settings import set_pdl
 
 POOL_BYTES = 1 << 30

@@ -9,9 +9,9 @@ from deep_gemm.jit.spec import KernelSpec
 
 
 class Arg(NamedTuple):
-    """Stands for `ceil(arguments[index] / per) * times` in `plan.launch(stream, *arguments)`."""
+    """Stands for `ceil(value / per) * times` in `plan.launch(stream, name=value)`."""
 
-    index: int  # type: ignore[assignment]  # Hides `tuple.index`.
+    name: str
     times: int = 1
     per: int = 1
     multiple_of: int = 1  # A launch raises InputError unless this divides the argument: a pointer's alignment.
@@ -22,6 +22,33 @@ Size = int | Arg
 
 def times(size: Size, factor: int) -> Size:
     return size._replace(times=size.times * factor) if isinstance(size, Arg) else size * factor
+
+
+_ITEM_SIZES = {"uint8": 1, "float8_e4m3fn": 1, "float8_e8m0fnu": 1, "bfloat16": 2, "float16": 2, "float32": 4}
+_ITEM_SIZES |= {"int8": 1, "int32": 4, "int64": 8}
+
+
+class View(NamedTuple):
+    """A tensor as a plan knows it."""
+
+    address: Arg
+    dtype: str  # torch's name, such as "bfloat16".
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]  # In elements.
+
+    @property
+    def itemsize(self) -> int:
+        return _ITEM_SIZES[self.dtype]
+
+
+class Limits(NamedTuple):
+    """What the settings and the stream's context allow a call. The defaults are a whole H100 SXM or H200."""
+
+    sms: int = 132
+    all_sms: bool = True  # False under a budget: no more CTAs than `sms` may then exist.
+    max_cluster: int = 8
+    batch_invariant: bool = False  # A row's bits must not depend on M.
+    pdl: bool = True
 
 
 class TensorMap(NamedTuple):

@@ -19,7 +19,7 @@ from deep_gemm.ops.gemm_plan import is_unbuilt, plan_gemm, remember
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import dense as reference
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.plan import Plan
+from deep_gemm.runtime.positional import Plan
 
 _WARM_UP_ROWS = 16384  # Serving engines call every M up to this at start-up.
 

@@ -18,7 +18,7 @@ from deep_gemm.ops.gemm import Gemm
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import dense as reference
 from deep_gemm.runtime import settings
-from deep_gemm.runtime.plan import Plan
+from deep_gemm.runtime.positional import Plan
 
 # The order of each tensor's axes in a batch of `d = a @ b.mT`.
 _PER_HEAD = {

@@ -17,7 +17,7 @@ from deep_gemm.configs.tactic import Tactic
 from deep_gemm.configs.wide import WideConfig
 from deep_gemm.ops.gemm import Gemm
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.plan import Arg, Plan, TensorMap, make_plan
+from deep_gemm.runtime.positional import Arg, Plan, TensorMap, make_plan
 
 Values = Mapping[str, int | float | Arg | TensorMap]
 

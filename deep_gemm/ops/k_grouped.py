@@ -18,7 +18,7 @@ from deep_gemm.ops.gemm import Gemm, aligned_copy, fits_tma
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import k_grouped as reference
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.plan import Plan, make_plan
+from deep_gemm.runtime.positional import Plan, make_plan
 
 _plans = settings.plan_cache()
 

@@ -11,7 +11,7 @@ from deep_gemm.ops.library import operator
 from deep_gemm.ops.logits_checks import TMA_ALIGNMENT, check_dense, check_paged
 from deep_gemm.reference import logits as reference
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.plan import Arg, Plan, TensorMap, make_plan
+from deep_gemm.runtime.positional import Arg, Plan, TensorMap, make_plan
 
 _ROW_ALIGNMENT = 1024  # Bytes. Callers' top-k kernels read whole aligned rows.
 

@@ -19,7 +19,7 @@ from deep_gemm.ops.gemm import Gemm, signature
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import m_grouped as reference
 from deep_gemm.runtime import settings
-from deep_gemm.runtime.plan import Plan
+from deep_gemm.runtime.positional import Plan
 
 _plans = settings.plan_cache()
 

@@ -17,7 +17,7 @@ from deep_gemm.ops.quantize import Quantized
 from deep_gemm.ops.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.reference import moe as reference
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.plan import Arg, Plan, make_plan
+from deep_gemm.runtime.positional import Arg, Plan, make_plan
 
 _OP = "fp8_moe"
 _DISPATCH = {torch.int32: kernels.dispatch_spec("int32"), torch.int64: kernels.dispatch_spec("int64")}

@@ -16,7 +16,7 @@ from deep_gemm.ops.library import operator
 from deep_gemm.reference import pack_scales as reference
 from deep_gemm.reference.m_grouped import aligned_spans, packed_spans
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.plan import Arg, Plan, make_plan
+from deep_gemm.runtime.positional import Arg, Plan, make_plan
 
 _BY_ROWS = "get_mn_major_tma_aligned_packed_ue8m0_tensor"
 _BY_K_GROUPS = "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor"

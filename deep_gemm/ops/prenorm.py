@@ -15,7 +15,7 @@ from deep_gemm.errors import InputError
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import prenorm as reference
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.plan import Arg, TensorMap, make_plan
+from deep_gemm.runtime.positional import Arg, TensorMap, make_plan
 
 _OP = "tf32_hc_prenorm_gemm"
 _TMA_ALIGNMENT = 16  # Bytes.

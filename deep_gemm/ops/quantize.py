@@ -15,7 +15,7 @@ from deep_gemm.ops.library import operator
 from deep_gemm.reference import quantize as reference
 from deep_gemm.reference.quantize import CastError
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.plan import Arg, Plan, make_plan
+from deep_gemm.runtime.positional import Arg, Plan, make_plan
 
 Quantized = tuple[Tensor, Tensor]
 

@@ -13,7 +13,7 @@ from deep_gemm.configs.repack import SPEC
 from deep_gemm.configs.tiles import TILE_SIZE
 from deep_gemm.reference import repack as reference
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.plan import Arg, Plan, make_plan
+from deep_gemm.runtime.positional import Arg, Plan, make_plan
 
 _ARGUMENTS = (
     "destination.address",

@@ -19,7 +19,7 @@ from deep_gemm.ops.m_grouped import Grouping
 from deep_gemm.reference import dense as dense_reference
 from deep_gemm.reference import m_grouped as grouped_reference
 from deep_gemm.reference.swiglu import quantize_swiglu
-from deep_gemm.runtime.plan import Plan
+from deep_gemm.runtime.positional import Plan
 
 
 def fp8_gemm_nt_swiglu(a: Pair, b: Pair, d: Pair) -> None:

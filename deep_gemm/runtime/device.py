@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
+from deep_gemm import _C
+from deep_gemm.configs.launch import Limits
 from deep_gemm.errors import InputError
 from deep_gemm.runtime import hardware, settings
 
@@ -37,6 +40,24 @@ def sm_budget(device: int) -> int:
     if budget > count:
         raise InputError(f"set_num_sms was given {budget}, but the {hardware.gpu(device).name} has only {count} SMs")
     return budget or count
+
+
+def limits(device: int, stream: int) -> Limits:
+    """What a call on this stream may use, now."""
+    green_sms = _C.green_context_sms(device, stream)
+    return _limits(device, green_sms, settings.num_sms, settings.batch_invariant(), settings.pdl)
+
+
+@cache
+def _limits(device: int, green_sms: int, budget: int, batch_invariant: bool, pdl: bool) -> Limits:
+    gpu = hardware.gpu(device)
+    if budget > gpu.sm_count:  # `set_num_sms` cannot tell before CUDA has started.
+        raise InputError(f"set_num_sms was given {budget}, but the {gpu.name} has only {gpu.sm_count} SMs")
+    sms = min(budget or gpu.sm_count, green_sms or gpu.sm_count)
+    all_sms = sms == gpu.sm_count
+    # A green context's SMs may lie in pairs all over the chip. Under PDL, the next kernel's early CTAs would take the
+    # SMs that a budget spares.
+    return Limits(sms, all_sms, 2 if green_sms else 8, batch_invariant, pdl and all_sms)
 
 
 def runs_kernels(op: str, device: torch.device) -> bool:

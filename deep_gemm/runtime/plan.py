@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
 
 from deep_gemm import _C, jit
 from deep_gemm._C import Plan
-from deep_gemm.configs.launch import Arg, TensorMap
+from deep_gemm.configs.launch import Arg, Launch, Size, TensorMap, Values
 from deep_gemm.errors import InputError
 from deep_gemm.jit.spec import KernelSpec
-from deep_gemm.runtime import settings
 
-__all__ = ["Arg", "Plan", "TensorMap", "make_plan"]
-
+__all__ = ["Plan", "make_plan"]
 
 _kernels: dict[KernelSpec, _C.Kernel] = {}
 
@@ -26,34 +28,38 @@ _SCALARS = {
 }
 
 
-def make_plan(
-    spec: KernelSpec,
-    device: int,
-    values: Mapping[str, int | float | Arg | TensorMap],
-    *,
-    grid: tuple[int | Arg, ...],
-    shared_bytes: int | None = None,
-    cluster: int = 1,
-    pdl: bool | None = None,
-) -> Plan:
-    """Loads the kernel, compiling it if need be, and fixes everything about its launch that is not an `Arg`.
+def make_plan(launches: Iterable[Launch], device: int, pdl: bool, scratch: Mapping[str, Size] | None = None) -> Plan:
+    """Loads the kernels, compiling them if need be, and fixes everything about their launches that is not an `Arg`.
 
-    `values` is keyed by the dotted paths of `spec.params`; fields left out are zero. `grid` counts blocks, and clusters
-    lie along its first dimension. `shared_bytes` defaults to the spec's, and `pdl` to the current setting.
+    `scratch` gives the names and sizes in bytes of buffers that last for one call. `Arg(name)` is the address of one.
     """
+    scratch = scratch or {}
+    slots = _Slots(scratch)
+    native = [_native(launch, device, pdl, slots) for launch in launches]
+    sizes = [slots.resolve(size) for size in scratch.values()]
+    allocate = partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda", device) if device >= 0 else "cpu")
+    return Plan(native, [*slots.indices][len(sizes) :], sizes, allocate)
+
+
+class _Slots:
+    """Numbers the names of a plan's arguments, in the order in which it meets them."""
+
+    def __init__(self, first: Iterable[str]) -> None:
+        self.indices = {name: index for index, name in enumerate(first)}
+
+    def resolve(self, size: Size) -> Any:
+        if isinstance(size, Arg):
+            return self.indices.setdefault(size.name, len(self.indices)), *size[1:]
+        return size
+
+
+def _native(launch: Launch, device: int, pdl: bool, slots: _Slots) -> _C.Launch:
+    spec, values, grid, shared_bytes, cluster = launch
     if not 1 <= len(grid) <= 3:
         raise ValueError(f"{spec.name}: the grid has {len(grid)} dimensions, but needs 1 to 3")
-    parameters = _parameters(spec, values)
-    return Plan(
-        _kernel(spec),
-        device,
-        parameters,
-        (*grid, 1, 1)[:3],
-        spec.threads,
-        spec.shared_bytes if shared_bytes is None else shared_bytes,
-        cluster,
-        settings.get_pdl() if pdl is None else pdl,
-    )
+    parameters, sizes = _parameters(spec, values, slots), [*map(slots.resolve, grid), 1, 1][:3]
+    shared_bytes = spec.shared_bytes if shared_bytes is None else shared_bytes
+    return _C.Launch(_kernel(spec), device, parameters, sizes, spec.threads, shared_bytes, cluster, pdl)
 
 
 def _kernel(spec: KernelSpec) -> _C.Kernel:
@@ -61,7 +67,7 @@ def _kernel(spec: KernelSpec) -> _C.Kernel:
     return _kernels.get(spec) or _kernels.setdefault(spec, _C.Kernel(jit.load(spec), spec.name))
 
 
-def _parameters(spec: KernelSpec, values: Mapping[str, int | float | Arg | TensorMap]) -> _C.Parameters:
+def _parameters(spec: KernelSpec, values: Values, slots: _Slots) -> _C.Parameters:
     leaves = spec.params.leaves
     constants = bytearray(spec.params.size)
     for path, value in values.items():
@@ -80,7 +86,9 @@ def _parameters(spec: KernelSpec, values: Mapping[str, int | float | Arg | Tenso
     for path, value in values.items():
         offset, field = leaves[path]
         if isinstance(value, TensorMap):
-            parameters.add_tensor_map(path, offset, *value)
-        elif isinstance(value, tuple):
-            _SCALARS[field.kind][1](parameters, path, offset, value)
+            sizes, strides = [*map(slots.resolve, value.sizes)], [*map(slots.resolve, value.strides)]
+            address, (box, swizzle, l2_promotion) = slots.resolve(value.address), value[4:]
+            parameters.add_tensor_map(path, offset, value.dtype, address, sizes, strides, box, swizzle, l2_promotion)
+        elif isinstance(value, Arg):
+            _SCALARS[field.kind][1](parameters, path, offset, slots.resolve(value))
     return parameters

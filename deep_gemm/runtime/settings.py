@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import operator
 import os
+import threading
 from typing import Any
 
 import torch
 
-from deep_gemm import _C
 from deep_gemm.errors import InputError
 from deep_gemm.runtime import hardware
 
@@ -25,6 +25,13 @@ alignment = DEFAULT_ALIGNMENT
 
 # Changing this empties the plan caches.
 pdl = True
+
+
+class _ThreadSettings(threading.local):
+    compile_only = False
+
+
+this_thread = _ThreadSettings()
 
 _tc_util = 0
 _deterministic = False
@@ -134,13 +141,16 @@ def set_block_size_multiple_of(new_value: int | tuple[int, int]) -> None:
 
 
 def set_compile_mode(new_compile_mode: int) -> None:
-    """In mode 1, operations compile and load their kernels but launch nothing. Mode 0 is normal."""
-    _C.set_compile_only(_integer("set_compile_mode", new_compile_mode, 0, 1) == 1)
+    """In mode 1, this thread's GEMMs compile and load their kernels, but leave `d` as it is. Mode 0 is normal.
+
+    Operations that return a new tensor always compute it.
+    """
+    this_thread.compile_only = _integer("set_compile_mode", new_compile_mode, 0, 1) == 1
 
 
 def get_compile_mode() -> int:
-    """1 if operations only compile, else 0."""
-    return int(_C.get_compile_only())
+    """1 if this thread's GEMMs only compile, else 0."""
+    return int(this_thread.compile_only)
 
 
 def use_deterministic_algorithms(enabled: bool) -> None:

@@ -36,10 +36,12 @@ def fake_hopper(sm_count=132):
         driver.context = 0
         # A plan for a CPU tensor must neither come in from the reference path nor leak out to it.
         settings.forget_plans()
+        device._limits.cache_clear()
         try:
             yield driver
         finally:
             settings.forget_plans()
+            device._limits.cache_clear()
 
 
 @contextmanager

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import pytest
 
+from deep_gemm.configs.launch import TensorMap
 from deep_gemm.jit.spec import KernelSpec
-from deep_gemm.runtime.plan import TensorMap
 
 SONAME = "libcuda.so.1"
+GREEN_CONTEXT, GREEN_STREAM, GREEN_SMS = 3, 0x7000_0000_6EE0, 24
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,10 @@ def _decode_tensor_map(block, offset):
 
 
 class StubDriver:
-    """The loaded stub. It has two devices; contexts 0 and 1 are their primary ones, and context 2 is on device 0."""
+    """The loaded stub. It has two devices; contexts 0 and 1 are their primary ones.
+
+    Contexts 2 and 3 are on device 0. The last is a green context, which runs clusters of at most 2.
+    """
 
     def __init__(self):
         self._library = _load()
@@ -125,6 +129,15 @@ class StubDriver:
             yield
         finally:
             self._library.stub_set_capturing(False)
+
+    @contextmanager
+    def unlogged(self):
+        """For timing the host: a line of the log costs more than a call."""
+        self._library.stub_set_logging(False)
+        try:
+            yield
+        finally:
+            self._library.stub_set_logging(True)
 
     def _logged(self, kind):
         self._events += map(json.loads, self._library.stub_take_events().splitlines())

@@ -28,11 +28,12 @@ enum Result {
     kInvalidClusterSize = 912,
 };
 enum { kDeviceMaxSharedOptIn = 97, kStaticShared = 1, kMaxDynamicShared = 8, kCarveout = 9 };
-enum { kClusterDimension = 4, kProgrammaticSerialization = 6, kCaptureRelaxed = 2 };
+enum { kClusterDimension = 4, kProgrammaticSerialization = 6, kCaptureRelaxed = 2, kSmResource = 1 };
 constexpr int kDevices = 2, kOptInBytes = 227 * 1024, kSharedBytesPerSm = 228 * 1024, kDefaultBytes = 48 * 1024;
 
 struct Context {
     int device;
+    unsigned green_sms = 0;  // 0 unless it is a green context.
 };
 
 // Either handle that a launch accepts: a CUfunction belongs to one context, and a CUkernel to none.
@@ -70,16 +71,21 @@ std::mutex mutex;
 std::string events;
 std::deque<Kernel> kernels;
 std::deque<Handle> handles;
-Context contexts[] = {{0}, {1}, {0}};  // The primary ones, then another on the first device.
+Context contexts[] = {{0}, {1}, {0}, {0, 24}};  // The primary ones, then two more on the first device.
+constexpr uintptr_t kGreenStream = 0x7000'0000'6EE0;
 std::atomic<pid_t> initialised_by{0};
-std::atomic<bool> capturing{false};
+std::atomic<bool> capturing{false}, logging{true};
 thread_local std::vector<Context*> stack;
 thread_local int capture_mode = 0;
 
 Context* current() { return stack.empty() ? nullptr : stack.back(); }
 
+// Every stream but the green one passes for a stream of the current context.
+Context* owner(uintptr_t stream) { return stream == kGreenStream ? &contexts[3] : current(); }
+
 template <typename... Parts>
 void record(const Parts&... parts) {
+    if (!logging) return;
     std::ostringstream line;
     (line << ... << parts) << '\n';
     const std::lock_guard lock(mutex);
@@ -118,7 +124,7 @@ static int check_config(const LaunchConfig& config, const Handle& handle) {
     REQUIRE(config.shared_bytes <= opted_in_bytes, kInvalidValue);
     if (const unsigned* cluster = find_attribute(config, kClusterDimension)) {
         const uint64_t cluster_size = uint64_t{cluster[0]} * cluster[1] * cluster[2];
-        REQUIRE(cluster_size >= 1 && cluster_size <= 8, kInvalidClusterSize);
+        REQUIRE(cluster_size >= 1 && cluster_size <= (owner(config.stream)->green_sms ? 2 : 8), kInvalidClusterSize);
         REQUIRE(x % cluster[0] == 0 && y % cluster[1] == 0 && z % cluster[2] == 0, kInvalidClusterSize);
     }
     return kSuccess;
@@ -136,6 +142,7 @@ const char* stub_take_events() {
 }
 int stub_is_initialised() { return initialised_by != 0; }
 void stub_set_capturing(int flag) { capturing = flag; }
+void stub_set_logging(int flag) { logging = flag; }
 void stub_set_context(int index) { stack.assign(index >= 0, &contexts[std::max(index, 0)]); }
 int stub_get_context() { return current() ? current() - contexts : -1; }
 
@@ -201,6 +208,26 @@ int cuCtxPopCurrent_v2(Context** context) {
     REQUIRE(current() != nullptr, kInvalidContext);
     *context = current();
     stack.pop_back();
+    return kSuccess;
+}
+
+int cuStreamGetCtx(uintptr_t stream, Context** context) {
+    REQUIRE(owner(stream) != nullptr, kInvalidContext);
+    *context = owner(stream);
+    return kSuccess;
+}
+
+int cuStreamGetGreenCtx(uintptr_t stream, Context** green) {
+    REQUIRE(owner(stream) != nullptr, kInvalidContext);
+    *green = owner(stream)->green_sms ? owner(stream) : nullptr;
+    return kSuccess;
+}
+
+int cuGreenCtxGetDevResource(Context* green, unsigned* resource, int type) {
+    REQUIRE(green->green_sms != 0 && type == kSmResource, kInvalidValue);
+    std::fill_n(resource, 144 / 4, 0);
+    resource[0] = type;
+    resource[96 / 4] = green->green_sms;
     return kSuccess;
 }
 
@@ -293,6 +320,7 @@ int cuTensorMapEncodeTiled(TensorMap* map, uint32_t dtype, uint32_t rank, uint64
 int cuLaunchKernelEx(const LaunchConfig* config, Handle* handle, void** parameters, void** extra) {
     if (const int error = check_config(*config, *handle)) return error;
     REQUIRE(parameters != nullptr && extra == nullptr, kInvalidValue);
+    if (!logging) return kSuccess;
     const Kernel& kernel = *handle->kernel;
     std::string hex;
     for (int i = 0; i < kernel.parameter_bytes; ++i) {
