@@ -39,7 +39,7 @@ class BuildLauncher(cpp_extension.BuildExtension):
         cuda_include = toolchain.find_cuda_include()
         if cuda_include is None:
             raise BuildError(
-                "no cuda.h of CUDA 12 or newer was found. Run `pip install nvidia-cuda-runtime`, or set CUDA_HOME"
+                "no cuda.h of CUDA 12.3 or newer was found. Run `pip install nvidia-cuda-runtime`, or set CUDA_HOME"
             )
         third_party.cutlass_include()  # A build in place compiles its kernels against this folder.
         for extension in self.extensions:

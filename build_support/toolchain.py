@@ -14,7 +14,7 @@ from pathlib import Path
 from build_support import BuildError
 
 OLDEST_TORCH = (2, 6)
-OLDEST_CUDA_HEADER = 12000  # CUDA 12.0 brought tensor maps and context-independent kernels.
+OLDEST_CUDA_HEADER = 12030  # What csrc/driver.hpp asserts.
 
 
 def check_torch() -> None:

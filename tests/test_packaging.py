@@ -164,7 +164,7 @@ def test_an_unsuitable_torch_is_refused_by_name(monkeypatch, owner, attribute, v
 
 
 def test_cuda_header_is_found_behind_a_wrapper_script_and_in_a_wheel(tmp_path, monkeypatch):
-    old = write(tmp_path / "old" / "include" / "cuda.h", "#define CUDA_VERSION 11080")
+    old = write(tmp_path / "old" / "include" / "cuda.h", "#define CUDA_VERSION 12020")
     toolkit = write(tmp_path / "tool kit" / "include" / "cuda.h", "#define CUDA_VERSION 12080")
     wheel = write(tmp_path / "nvidia" / "cu13" / "include" / "cuda.h", "#define CUDA_VERSION 13000")
     nvcc = write(tmp_path / "bin" / "nvcc", f"#!/bin/sh\necho '#$ INCLUDES=\"-I{toolkit.parent}\"' >&2\n")
@@ -175,6 +175,11 @@ def test_cuda_header_is_found_behind_a_wrapper_script_and_in_a_wheel(tmp_path, m
     assert toolchain.find_cuda_include() == toolkit.parent
     nvcc.unlink()
     assert toolchain.find_cuda_include() == wheel.parent
+
+
+def test_the_build_asks_for_the_cuda_header_that_the_launcher_needs():
+    sources = "".join(path.read_text() for path in (ROOT / "csrc").iterdir())
+    assert f"static_assert(CUDA_VERSION >= {toolchain.OLDEST_CUDA_HEADER}," in sources
 
 
 def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
