@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
@@ -117,6 +118,45 @@ def test_a_saved_run_is_shown_and_drawn_again(tmp_path, capsys):
     assert re.search(r"128x256x512 +2.0 / 2.0 +3.0 / 3.0 +500 +1.50 / 1.50", output)
     assert "padded was not timed in 1 of 1 cases" in output
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"stream": {OURS: None}}, "stream.ours` is null, but must be a positive number"),
+        ({"alone": {OURS: "1e-6"}}, 'alone.ours` is "1e-6"'),
+        ({"alone": {OURS: 0}}, "alone.ours` is 0"),
+        ({"stream": {OURS: float("nan")}}, "stream.ours` is NaN"),
+        ({"stream": [1e-6]}, "stream` is [1e-06], but must be an object"),
+        ({"alone": {}}, "has a time for ours in only one of `stream` and `alone`"),
+        ({"flops": True}, "flops` is true"),
+        ({"case": 7}, "case` is 7, but must be text"),
+        ({"faults": {"DeepGEMM": None}}, "faults.DeepGEMM` is null"),
+        ({"rival_share": 0}, "rival_share` is 0"),
+        ({"errors": {OURS: "3%"}}, 'errors.ours` is "3%"'),
+        ({"steam": {}}, "steam` is no field"),
+    ],
+)
+def test_a_bad_field_of_a_saved_result_is_named(tmp_path, fields, words):
+    good = asdict(result(1e-6))
+    (tmp_path / "run.json").write_text(json.dumps({"gpu": "H100", "software": "", "results": [good, good | fields]}))
+    with pytest.raises(InputError, match=rf"`results\[1\].*{re.escape(words)}"):
+        run(bench, "--from-json", tmp_path / "run.json")
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        ([], "the file is [], but must be an object"),
+        ({"gpu": None}, "`gpu` is null"),
+        ({"gpu": "", "software": "", "results": {}}, "`results` is {}, but must be a list"),
+        ({"gpu": "", "software": "", "results": [{}]}, "`results[0].suite` is missing"),
+    ],
+)
+def test_a_file_of_another_form_is_refused(tmp_path, saved, words):
+    (tmp_path / "run.json").write_text(json.dumps(saved))
+    with pytest.raises(InputError, match=re.escape(words)):
+        run(bench, "--from-json", tmp_path / "run.json")
 
 
 def test_our_own_fault_fails_the_command(tmp_path, capsys):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 import statistics
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deep_gemm.errors import InputError
 
@@ -86,7 +88,64 @@ class Report:
     @staticmethod
     def load(path: Path) -> Report:
         try:
-            saved = json.loads(path.read_bytes())
-            return Report(saved["gpu"], saved["software"], [Result(**result) for result in saved["results"]])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is not a readable file from `bench --json`: {error!r}") from None
+            saved = _checked("the file", json.loads(path.read_bytes()), _OBJECT)
+            gpu, software = (_member(saved, name, _TEXT) for name in ("gpu", "software"))
+            results = _member(saved, "results", _LIST)
+            return Report(gpu, software, [_result(f"results[{index}]", each) for index, each in enumerate(results)])
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} is not a readable file from `bench --json`: {error}") from None
+
+
+class _Kind(NamedTuple):
+    """What a value in the file must be."""
+
+    description: str
+    accepts: Callable[[Any], bool]
+    items: _Kind | None = None  # Of an object.
+
+
+_TEXT = _Kind("text", lambda value: isinstance(value, str))
+_LIST = _Kind("a list", lambda value: isinstance(value, list))
+_OBJECT = _Kind("an object", lambda value: isinstance(value, dict))
+_NUMBER = _Kind("a number", lambda value: type(value) in (int, float))
+_COUNT = _Kind("a number, 0 or more", lambda value: _NUMBER.accepts(value) and 0 <= value < math.inf)
+_POSITIVE = _Kind("a positive number", lambda value: _COUNT.accepts(value) and value > 0)
+_RESULT_FIELDS = {
+    "suite": _TEXT,
+    "case": _TEXT,
+    "flops": _COUNT,
+    "bytes": _COUNT,
+    "stream": _OBJECT._replace(items=_POSITIVE),
+    "alone": _OBJECT._replace(items=_POSITIVE),
+    "faults": _OBJECT._replace(items=_TEXT),
+    "rival_share": _POSITIVE,
+    "saved_bytes": _OBJECT._replace(items=_COUNT),
+    "errors": _OBJECT._replace(items=_NUMBER),
+}
+
+
+def _result(place: str, value: object) -> Result:
+    saved = _checked(f"`{place}`", value, _OBJECT)
+    if unknown := saved.keys() - _RESULT_FIELDS.keys():
+        raise ValueError(f"`{place}.{min(unknown)}` is no field of a result, which has {', '.join(_RESULT_FIELDS)}")
+    required = [each.name for each in fields(Result) if each.default is MISSING and each.default_factory is MISSING]
+    result = Result(**{name: _member(saved, name, _RESULT_FIELDS[name], f"{place}.") for name in (*required, *saved)})
+    if unpaired := result.stream.keys() ^ result.alone.keys():
+        raise ValueError(f"`{place}` has a time for {min(unpaired)} in only one of `stream` and `alone`")
+    return result
+
+
+def _member(saved: dict[str, Any], name: str, kind: _Kind, prefix: str = "") -> Any:
+    if name not in saved:
+        raise ValueError(f"`{prefix}{name}` is missing")
+    value = _checked(f"`{prefix}{name}`", saved[name], kind)
+    if kind.items is not None:
+        for key in value:
+            _member(value, key, kind.items, f"{prefix}{name}.")
+    return value
+
+
+def _checked(label: str, value: Any, kind: _Kind) -> Any:
+    if not kind.accepts(value):
+        raise ValueError(f"{label} is {json.dumps(value)[:60]}, but must be {kind.description}")
+    return value
