@@ -1,6 +1,4 @@
-"""The FP8 layers, against `nn.Linear` and against products of the quantised tensors."""
-
-import copy
+"""`Fp8Linear`, against `nn.Linear` and against products of the quantised tensors."""
 
 import pytest
 import torch
@@ -9,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from deep_gemm.benchmark.training import saved_for_backward
 from deep_gemm.errors import InputError
-from deep_gemm.nn import Fp8Linear, FrozenFp8Linear, convert, fp8_linear, functional
+from deep_gemm.nn import Fp8Linear, fp8_linear, functional
 from deep_gemm.reference.quantize import cast_to_fp8
 from deep_gemm.testing import assert_bitwise_equal
 from tests.support.checks import assert_matches, product
@@ -140,31 +138,15 @@ def test_inference_prepares_no_transposes(monkeypatch):
             assert_bitwise_equal(layer(x), expected)
 
 
-def test_convert_keeps_objects_and_obeys_the_filter():
-    model = nn.ModuleDict({"mlp": nn.Sequential(nn.Linear(8, 8), nn.ReLU()), "head": nn.Linear(8, 8)})
-    model["attention"], model["again"] = nn.MultiheadAttention(8, 1), model["mlp"][0]
-    parameters = list(model.parameters())
-    assert convert(model, lambda name, layer: name != "head", requantize_weight=True) is model
-    assert [name for name, layer in model.named_modules() if isinstance(layer, Fp8Linear)] == ["mlp.0"]
-    assert model["again"] is model["mlp"][0] and model["again"].requantize_weight
-    assert list(map(id, model.parameters())) == list(map(id, parameters))
-    assert type(copy.deepcopy(convert(nn.Linear(8, 8)))) is Fp8Linear
-
-
-def test_a_checkpoint_layer_uses_its_weight_as_it_is(device):
-    layer, x, grad = problem(device, n=200)
-    weight, scales = blocks(layer.weight)
-    frozen = FrozenFp8Linear(weight, scales, layer.bias)
-    assert list(frozen.state_dict()) == ["weight", "weight_scale_inv", "bias"]
-    assert frozen.weight.data_ptr() == weight.data_ptr()
-    assert_all_equal(step(frozen, x, grad), step(layer, x, grad)[:2])
-
-
-def test_casting_a_model_leaves_checkpoint_formats_alone(device):
-    weight, scales = blocks(torch.randn(200, 256))
-    frozen = nn.Sequential(FrozenFp8Linear(weight, scales, torch.zeros(200))).to(device, torch.bfloat16)[0]
-    assert (frozen.bias.dtype, frozen.weight.device.type) == (torch.bfloat16, device)
-    assert_all_equal([frozen.weight.cpu(), frozen.weight_scale_inv.cpu()], [weight, scales])
+@pytest.mark.parametrize("leading", [(), (5,), (2, 5)])
+def test_the_output_is_no_view_and_keeps_its_hooks(device, leading):
+    layer, x, grad = problem(device, leading, n=256)
+    y, seen = layer(x), []
+    assert not y._is_view()
+    y.register_hook(seen.append)
+    y += x
+    y.backward(grad)
+    assert_all_equal(seen, [grad])
 
 
 @pytest.mark.parametrize(
@@ -175,9 +157,7 @@ def test_casting_a_model_leaves_checkpoint_formats_alone(device):
         (lambda: Fp8Linear(8, 4, device="meta")(torch.ones(2, 8)), "`weight` is on meta"),
         (lambda: fp8_linear(torch.ones(2, 8), blocks(torch.ones(4, 8))[0]), "FP8 with scales"),
         (lambda: fp8_linear(torch.ones(2, 8), torch.ones(8)), "must be a matrix"),
-        (lambda: FrozenFp8Linear(torch.ones(4, 8), torch.ones(1, 1)), "`weight` is torch.float32"),
-        (lambda: FrozenFp8Linear(*tokens(torch.ones(4, 8))), r"`weight_scale_inv` .* shape \(1, 1\)"),
-        (lambda: FrozenFp8Linear(*blocks(torch.ones(4, 8)), torch.ones(8)), r"`bias` has shape \(8,\)"),
+        (lambda: fp8_linear(torch.ones(2, 8), (blocks(torch.ones(4, 8))[0], torch.ones(3, 1))), r"shape \(3, 1\)"),
     ],
 )
 def test_bad_input_is_named(call, message):

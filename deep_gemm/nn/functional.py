@@ -17,14 +17,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deep_gemm.errors import InputError
+from deep_gemm.nn.scales import block_of
 from deep_gemm.ops.dense import fp8_gemm_nt
 from deep_gemm.ops.quantize import (
-    Quantized,
     per_block_cast_to_fp8,
     per_block_cast_to_fp8_and_transpose,
     per_token_cast_to_fp8,
     per_token_cast_to_fp8_and_transpose,
 )
+
+Quantized = tuple[Tensor, Tensor]  # E4M3 data and its scales.
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -34,19 +36,24 @@ def fp8_linear(
 ) -> Tensor:
     """`torch.nn.functional.linear` with every product, forward and backward, in block-scaled FP8.
 
-    `weight` is a matrix, or a constant that is already quantised: a pair of E4M3 data and 128x128 block scales. The
-    result has autocast's dtype, or else that of `x`. With `requantize_weight`, the backward pass quantises the weight
-    again, so that no FP8 copy of it is kept until then.
+    `weight` is a matrix, or a constant that is already quantised: a pair of E4M3 data and the scales of its 128x128,
+    32x32 or 1x128 blocks. The result has autocast's dtype, or else that of `x`. With `requantize_weight`, the backward
+    pass quantises the weight again, so that no FP8 copy of it is kept until then.
     """
     weight, weight_scales = (weight, None) if isinstance(weight, Tensor) else weight
-    _check(x, weight, quantized=weight_scales is not None)
+    _check(x, weight, weight_scales, bias)
+    n, k = weight.shape
+    block = (128, 128) if weight_scales is None else block_of("fp8_linear: `weight[1]`", weight_scales, n, k)
     device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
     if not torch.is_grad_enabled():  # `needs_input_grad` ignores the mode, and would have us prepare for a backward.
         x, weight = x.detach(), weight.detach()
-    tokens = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    y: Tensor = _Fp8Linear.apply(tokens, weight, bias, weight_scales, dtype, requantize_weight)  # type: ignore[no-untyped-call]
-    return y.view(*x.shape[:-1], weight.shape[0])
+    tokens = x.reshape(x.shape[:-1].numel(), k)
+    y: Tensor = _Fp8Linear.apply(tokens, weight, bias, weight_scales, block, dtype, requantize_weight)  # type: ignore[no-untyped-call]
+    if x.dim() != 2:
+        # Changing a view in place drops its hooks, such as FSDP's. To autograd this is no view, as in `torch.matmul`.
+        y = torch.ops.aten._unsafe_view.default(y, (*x.shape[:-1], n))
+    return y
 
 
 class _Fp8Linear(torch.autograd.Function):
@@ -57,11 +64,12 @@ class _Fp8Linear(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         weight_scales: Tensor | None,
+        block: tuple[int, int],
         dtype: torch.dtype,
         requantize_weight: bool,
     ) -> Tensor:
         needs_grad_x, needs_grad_weight = ctx.needs_input_grad[:2]
-        x_fp8, x_transposed = _quantize_tokens(x, transpose=needs_grad_weight)
+        x_fp8, x_transposed = _quantize_tokens(x, block[1], transpose=needs_grad_weight and weight_scales is None)
 
         saved_weight: tuple[Tensor | None, Tensor | None]
         if weight_scales is not None:
@@ -72,44 +80,54 @@ class _Fp8Linear(torch.autograd.Function):
             weight_fp8, saved_weight = per_block_cast_to_fp8(weight), (weight if needs_grad_x else None, None)
 
         y = x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
-        fp8_gemm_nt(x_fp8, weight_fp8, y, bias=bias)
+        fp8_gemm_nt(x_fp8, weight_fp8, y, recipe=(1, *block), bias=bias)
         ctx.save_for_backward(*x_transposed, *saved_weight)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
+        ctx.block, ctx.constant_weight = block, weight_scales is not None
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x_data, x_scales, weight, weight_scales = ctx.saved_tensors
-        needs_grad_x, needs_grad_weight, needs_grad_bias = ctx.needs_input_grad[:3]
+        needs_grad_x, needs_grad_weight, needs_grad_bias, needs_grad_scales = ctx.needs_input_grad[:4]
+        if ctx.constant_weight and (needs_grad_weight or needs_grad_scales):
+            raise InputError("fp8_linear: a quantised `weight` has no gradient, but its data or scales require one")
+        block_n, block_k = ctx.block
         x_dtype, weight_dtype, bias_dtype = ctx.dtypes
         grad_x = grad_weight = grad_bias = None
 
         if needs_grad_x or needs_grad_weight:
-            grad_fp8, grad_transposed = _quantize_tokens(grad, transpose=needs_grad_weight)
+            grad_fp8, grad_transposed = _quantize_tokens(grad, block_k, transpose=needs_grad_weight)
         if needs_grad_bias:
             grad_bias = grad.sum(dim=0, dtype=torch.float32).to(bias_dtype)
         if needs_grad_x:
-            if weight_scales is None:  # The weight itself was saved.
+            if block_n == 1:  # These scales change along the sum, so the weight needs other blocks.
+                factors = weight_scales.float().repeat_interleave(block_k, dim=0)[: weight.shape[0]]
+                weight, weight_scales = per_block_cast_to_fp8(weight.float() * factors)
+            elif weight_scales is None:  # The weight itself was saved.
                 _, (weight, weight_scales) = per_block_cast_to_fp8_and_transpose(weight)
             grad_x = grad.new_empty((grad.shape[0], weight.shape[0]), dtype=x_dtype)
-            fp8_gemm_nt(grad_fp8, (weight, weight_scales), grad_x)
+            fp8_gemm_nt(grad_fp8, (weight, weight_scales), grad_x, recipe=(1, block_k, block_k))
         if needs_grad_weight:
             grad_weight = grad.new_empty((grad.shape[1], x_data.shape[0]), dtype=weight_dtype)
             fp8_gemm_nt(grad_transposed, (x_data, x_scales), grad_weight, recipe=(1, 1, 128))
-        return grad_x, grad_weight, grad_bias, None, None, None
+        return grad_x, grad_weight, grad_bias, None, None, None, None
 
 
-def _quantize_tokens(x: Tensor, transpose: bool) -> tuple[Quantized, Any]:
-    """`x` in 1x128 blocks, and `x.T` likewise if asked for: otherwise a pair of Nones."""
+def _quantize_tokens(x: Tensor, block_k: int, transpose: bool) -> tuple[Quantized, Any]:
+    """`x` in blocks of 1 x `block_k` and a pair of Nones or, with `transpose`, both `x` and `x.T` in 1x128 blocks."""
     if transpose:
         return per_token_cast_to_fp8_and_transpose(x)
-    return per_token_cast_to_fp8(x, column_major_scales=True), (None, None)
+    return per_token_cast_to_fp8(x, gran_k=block_k, column_major_scales=True), (None, None)
 
 
-def _check(x: Tensor, weight: Tensor, quantized: bool) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"fp8_linear: `x` is a {type(x).__name__}, but must be a tensor")
+def _check(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> None:
+    for name, tensor in ("x", x), ("weight", weight), ("weight[1]", scales), ("bias", bias):
+        if not isinstance(tensor, Tensor) and (tensor is not None or name in ("x", "weight")):
+            raise TypeError(f"fp8_linear: `{name}` is a {type(tensor).__name__}, but must be a tensor")
+        if hasattr(tensor, "device_mesh"):  # Importing the class would take a second.
+            raise InputError(f"fp8_linear: `{name}` is a DTensor, but must be a local tensor, as `to_local()` gives")
     if weight.dim() != 2:
         raise InputError(f"fp8_linear: `weight` has shape {tuple(weight.shape)}, but must be a matrix")
     if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
@@ -118,5 +136,5 @@ def _check(x: Tensor, weight: Tensor, quantized: bool) -> None:
         raise InputError(f"fp8_linear: `x` is on {x.device}, but `weight` is on {weight.device}")
     if x.dtype not in _DTYPES:
         raise InputError(f"fp8_linear: `x` is {x.dtype}, but must be BF16, FP16 or FP32")
-    if not quantized and weight.dtype not in _DTYPES:
+    if scales is None and weight.dtype not in _DTYPES:
         raise InputError(f"fp8_linear: `weight` is {weight.dtype}, but must be BF16, FP16, FP32, or FP8 with scales")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.errors import InputError
+from deep_gemm.nn import scales
 from deep_gemm.nn.functional import fp8_linear
 
-Model = TypeVar("Model", bound=nn.Module)
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # By their bytes.
 
 
 class Fp8Linear(nn.Linear):
@@ -42,7 +42,8 @@ class Fp8Linear(nn.Linear):
 class FrozenFp8Linear(nn.Module):
     """A layer of a block-FP8 checkpoint, under the checkpoint's own names. The weight is used as it is, with no copy.
 
-    The weight is constant, but gradients still reach the input, so adapters in earlier layers can be trained.
+    The weight is constant, but gradients still reach the input, so adapters in earlier layers can be trained. Scales
+    are widened to FP32 when they are given or loaded, and their shape says which blocks they cover.
     """
 
     weight: Tensor
@@ -51,10 +52,15 @@ class FrozenFp8Linear(nn.Module):
 
     def __init__(self, weight: Tensor, weight_scale_inv: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        _check_checkpoint(weight, weight_scale_inv, bias)
-        self.out_features, self.in_features = weight.shape
+        _check_weight("FrozenFp8Linear: `weight`", weight)
+        self.out_features, self.in_features = n, k = weight.shape
+        if bias is not None and bias.shape != (n,):
+            raise InputError(
+                f"FrozenFp8Linear: `bias` has shape {tuple(bias.shape)}, but a {n}x{k} weight needs ({n},)"
+            )
+        weight_scale_inv = scales.for_kernels("FrozenFp8Linear: `weight_scale_inv`", weight_scale_inv, n, k)
         self.register_buffer("weight", weight.detach())
-        self.register_buffer("weight_scale_inv", weight_scale_inv.detach().float())  # Some checkpoints hold BF16.
+        self.register_buffer("weight_scale_inv", weight_scale_inv)
         self.register_buffer("bias", None if bias is None else bias.detach())
 
     def forward(self, input: Tensor) -> Tensor:
@@ -67,40 +73,48 @@ class FrozenFp8Linear(nn.Module):
         """`model.bfloat16()` would cast the weight and round its scales. As integers, they only change device."""
 
         def keeping_formats(tensor: Tensor) -> Tensor:
-            if tensor is self.weight or tensor is self.weight_scale_inv:
-                return fn(tensor.view(torch.uint8 if tensor is self.weight else torch.int32)).view(tensor.dtype)
-            return fn(tensor)
+            if tensor is not self.weight and tensor is not self.weight_scale_inv:
+                return fn(tensor)
+            bits = tensor.view(_INTEGERS[tensor.element_size()])
+            moved = fn(bits)
+            # `model.type(dtype)` casts even integers.
+            return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
         return super()._apply(keeping_formats, recurse)  # type: ignore[no-untyped-call]
 
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """torch would cast any weight to FP8 with no scale, and would take scales of one shape only."""
+        weight_key, scales_key = f"{prefix}weight", f"{prefix}weight_scale_inv"
+        try:
+            if isinstance(weight := state_dict.get(weight_key), Tensor):
+                _check_weight(f"FrozenFp8Linear: `{weight_key}`", weight, self.weight.shape)
+            if isinstance(given := state_dict.get(scales_key), Tensor):
+                ready = scales.for_kernels(f"FrozenFp8Linear: `{scales_key}`", given, *self.weight.shape)
+                state_dict = {**state_dict, scales_key: ready}
+                if (ready.shape, ready.dtype) != (self.weight_scale_inv.shape, self.weight_scale_inv.dtype):
+                    self.weight_scale_inv = self.weight_scale_inv.new_empty(ready.shape, dtype=ready.dtype)
+        except InputError as error:
+            error_msgs.append(str(error))  # `load_state_dict` raises them all together.
+            return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
 
-def convert(
-    model: Model, filter: Callable[[str, nn.Linear], bool] | None = None, *, requantize_weight: bool = False
-) -> Model:
-    """Turns each `nn.Linear` that `filter(name, layer)` accepts into an `Fp8Linear`, in place, and returns `model`.
 
-    Subclasses of `nn.Linear` are left alone, since they may compute something else.
-    """
-    for name, layer in model.named_modules():
-        if type(layer) is nn.Linear and (filter is None or filter(name, layer)):
-            # It stays the same object, so hooks, tied weights, shared layers and optimisers all carry over.
-            layer.__class__ = Fp8Linear
-            layer.requantize_weight = requantize_weight  # type: ignore[assignment]
-    return model
-
-
-def _check_checkpoint(weight: Tensor, scales: Tensor, bias: Tensor | None) -> None:
+def _check_weight(label: str, weight: Tensor, shape: torch.Size | None = None) -> None:
     if weight.dtype != torch.float8_e4m3fn or weight.dim() != 2:
         raise InputError(
-            f"FrozenFp8Linear: `weight` is {weight.dtype} of shape {tuple(weight.shape)}, "
-            "but must be a torch.float8_e4m3fn matrix"
+            f"{label} is {weight.dtype} of shape {tuple(weight.shape)}, but must be a torch.float8_e4m3fn matrix. "
+            "`deep_gemm.per_block_cast_to_fp8` gives one, with its scales"
         )
-    n, k = weight.shape
-    blocks = ceil_div(n, 128), ceil_div(k, 128)
-    if scales.shape != blocks or not scales.is_floating_point():
-        raise InputError(
-            f"FrozenFp8Linear: `weight_scale_inv` is {scales.dtype} of shape {tuple(scales.shape)}, "
-            f"but a {n}x{k} weight in 128x128 blocks needs floating-point scales of shape {blocks}"
-        )
-    if bias is not None and bias.shape != (n,):
-        raise InputError(f"FrozenFp8Linear: `bias` has shape {tuple(bias.shape)}, but a {n}x{k} weight needs ({n},)")
+    if shape is not None and weight.shape != shape:
+        raise InputError(f"{label} has shape {tuple(weight.shape)}, but the layer's has {tuple(shape)}")
