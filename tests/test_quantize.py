@@ -65,11 +65,12 @@ def single(value):
 def test_reference_follows_the_formula(block, use_ue8m0):
     x = matrix(10, 11, torch.float32)
     x[:4, :4] *= 1e-6
+    x[4:8, 4:8] *= 1e-38
     data, scales = reference.cast_to_fp8(x, *block, use_ue8m0)
     assert scales.shape == (math.ceil(10 / block[0]), math.ceil(11 / block[1]))
     for i, band in enumerate(x.split(block[0])):
         for j, values in enumerate(band.split(block[1], dim=1)):
-            scale = single(max(values.abs().max().item(), single(1e-4)) / 448)
+            scale = max(single(values.abs().max().item() / 448), 2.0**-126)
             scale = 2.0 ** math.ceil(math.log2(scale)) if use_ue8m0 else scale
             assert scales[i, j].item() == scale
             expected = (values * single(1 / scale)).to(torch.float8_e4m3fn)

@@ -49,7 +49,7 @@ def check(case, d):
     slack = 1e-4 * value.abs() + 1e-6 * up.abs()  # For the fast exponential and reciprocal.
     if case.source.kind != "integer":  # The slope of SiLU is below 1.1.
         slack += 1.1 * gate_slack * (up.abs() + up_slack) + F.silu(gate).abs() * up_slack
-    assert_matches(scales, Expected(value.abs().amax(-1).clamp(min=1e-4) / 448, slack.amax(-1) / 448 + 1e-12))
+    assert_matches(scales, Expected((value.abs().amax(-1) / 448).clamp(min=2.0**-126), slack.amax(-1) / 448))
     assert_matches(data, Expected(*((part / scales[..., None]).flatten(-2) for part in (value, slack))))
     assert_guards_intact(data)
     assert_guards_intact(scales)

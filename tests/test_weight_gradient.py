@@ -62,7 +62,7 @@ def test_accumulates_over_calls(device):
 def test_all_zero_channel_with_a_tiny_scale(device):
     case = weight_gradient(device, 200, 264, 512, c=None)
     bits(case.a)[5] = bits(case.b)[131] = 0
-    case.scale_a[5] = case.scale_b[131] = 1e-4 / 448
+    case.scale_a[5] = case.scale_b[131] = 2.0**-126
     d = case.run()
     assert not d[5].any()
     assert not d[:, 131].any()

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from deep_gemm.errors import InputError
 
 FP8_MAX = 448.0
-MIN_AMAX = 1e-4
+MIN_SCALE = 2.0**-126  # The least normal FP32 value, so that a scale's reciprocal is finite.
 _MANTISSA_BITS = 23
 _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
 
@@ -27,17 +27,20 @@ def cast_to_fp8(x: Tensor, block_rows: int, block_columns: int, use_ue8m0: bool)
     padded = pad(x.detach().float(), (0, -columns % block_columns, 0, -rows % block_rows))
     blocks = padded.reshape(padded.shape[0] // block_rows, block_rows, padded.shape[1] // block_columns, block_columns)
     amax = blocks.abs().amax(dim=(1, 3), keepdim=True)
-
-    # On CUDA, torch turns a division by a Python number into a product with its reciprocal, which rounds differently.
-    scales = amax.clamp(min=MIN_AMAX) / torch.full_like(amax, FP8_MAX)
-    if use_ue8m0:
-        scales = ceil_to_ue8m0(scales)
+    scales = scales_for(amax, FP8_MAX, use_ue8m0)
 
     # Arithmetic would leave the sign and payload of a NaN to the device.
     poisoned = ~amax.isfinite()
     data = (blocks * scales.reciprocal()).masked_fill_(poisoned, torch.nan).to(torch.float8_e4m3fn)
     scales = scales.masked_fill_(poisoned, torch.nan)
     return data.reshape(padded.shape)[:rows, :columns].contiguous(), scales[:, 0, :, 0].contiguous()
+
+
+def scales_for(amax: Tensor, largest: float, use_ue8m0: bool) -> Tensor:
+    """The scales that bring blocks of magnitude `amax` into a format whose greatest value is `largest`."""
+    # On CUDA, torch turns a division by a Python number into a product with its reciprocal, which rounds differently.
+    scales = (amax / torch.full_like(amax, largest)).clamp(min=MIN_SCALE)
+    return ceil_to_ue8m0(scales) if use_ue8m0 else scales
 
 
 def ceil_to_ue8m0(x: Tensor) -> Tensor:

@@ -18,11 +18,11 @@ from deep_gemm.ops.quantize import (
 )
 from deep_gemm.reference.quantize import (
     FP8_MAX,
-    MIN_AMAX,
     CastError,
     ceil_to_ue8m0,
     pack_scales,
     pack_ue8m0_to_int,
+    scales_for,
     unpack_ue8m0_from_int,
 )
 
@@ -55,7 +55,7 @@ def per_custom_dims_cast_to_fp8(x: Tensor, dims: Sequence[int], use_ue8m0: bool 
     shared = [dim for dim in range(x.dim()) if dim not in dims and dim - x.dim() not in dims]
     x = x.detach().float()
     amax = x.abs().amax(dim=shared, keepdim=True) if shared else x.abs()  # To torch, no dimensions means all.
-    scales = _scales(amax, FP8_MAX, use_ue8m0)
+    scales = scales_for(amax, FP8_MAX, use_ue8m0)
     return (x * scales.reciprocal()).to(torch.float8_e4m3fn), scales.squeeze()
 
 
@@ -74,7 +74,7 @@ def per_token_cast_to_fp4(
     _check_block(op, gran_k)
     k = x.shape[1]
     blocks = pad(x.detach().float(), (0, -k % gran_k)).unflatten(1, (ceil_div(k, gran_k), gran_k))
-    scales = _scales(blocks.abs().amax(dim=2), _FP4_MAGNITUDES[-1], use_ue8m0)
+    scales = scales_for(blocks.abs().amax(dim=2), _FP4_MAGNITUDES[-1], use_ue8m0)
     values = (blocks * scales.reciprocal().unsqueeze(2)).flatten(1)[:, :k]
 
     magnitudes = values.new_tensor(_FP4_MAGNITUDES)
@@ -105,12 +105,6 @@ def transpose_packed_fp4(a: Tensor) -> Tensor:
     if a.shape[0] % 2:
         raise CastError(f"transpose_packed_fp4: `a` has {a.shape[0]} rows, but needs an even number")
     return _pack_nibbles(codes.T)
-
-
-def _scales(amax: Tensor, largest: float, use_ue8m0: bool) -> Tensor:
-    # On CUDA, dividing by a Python number multiplies by its reciprocal, which rounds differently.
-    scales = amax.clamp(min=MIN_AMAX) / torch.full_like(amax, largest)
-    return ceil_to_ue8m0(scales) if use_ue8m0 else scales
 
 
 def _apply_scales(op: str, values: Tensor, scales: Tensor, gran_k: int, packed: bool) -> Tensor:
