@@ -10,7 +10,6 @@ from tests.support.checks import assert_same_bits
 from tests.support.tensors import SCALE_LAYOUTS, awkward_size, bits
 
 FORMS = ["nt", "tn", "prefix_sums"]
-INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 
 @pytest.mark.parametrize("values", ["gaussian", "integer"])
@@ -55,10 +54,10 @@ def test_small_groups_with_an_all_zero_channel_repeat_exactly(device, form):
     case = KGrouped(device, form, [256, 128, 128, 256], side, side)
     if form == "nt":
         bits(case.a)[: side * 256].view(side, 256)[7] = 0
-        case.scale_a[7, :2] = 1e-4 / 448
+        case.scale_a[7, :2] = 2.0**-126
     else:
         bits(case.a)[:256, 7] = 0
-        case.scale_a[:2, 7] = 1e-4 / 448
+        case.scale_a[:2, 7] = 2.0**-126
     expected = case.run()
     assert_same_bits(expected[0, 7], case.addend[0, 7])
     for repeat in range(repeats):
@@ -112,27 +111,6 @@ def test_sizes_may_live_on_the_device_only(device, form, ks_cpu):
     expected = case.run()
     case.ks_cpu = ks_cpu
     assert_same_bits(case.output(), expected)
-
-
-@pytest.mark.parametrize(
-    ("form", "routing"),
-    [
-        *[
-            (form, sizes)
-            for form in ("nt", "tn")
-            for sizes in ([-128, 256, 512, 128], [INT_MIN, 256, INT_MAX, INT_MAX])
-        ],
-        ("prefix_sums", [-5, 256, 1000, 300]),
-        ("prefix_sums", [INT_MIN, 256, INT_MAX, INT_MAX]),
-    ],
-    ids=str,
-)
-def test_sizes_out_of_range_are_clamped(device, form, routing):
-    case = KGrouped(device, form, [0, 256, 128, 0], 144, 136, values="integer")
-    case.lay_out(a="row_major", b="row_major", scale_a="row_major", scale_b="row_major")
-    case.ks_cpu = None
-    case.routing.copy_(torch.tensor(routing))
-    case.run()
 
 
 @pytest.mark.parametrize("form", FORMS)

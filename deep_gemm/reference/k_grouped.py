@@ -2,15 +2,23 @@
 
 `d` is [G, M, N]. Both operands have a scale for each channel and block of K, and each group starts a new block. An
 empty group gives `c[g]`, or zeros. Sizes live on the GPU, where they cannot be checked without waiting, so a negative
-one counts as 0, and a group ends no later than the data or the scales do.
+one counts as 0, and a group that cannot be computed gives NaN in all of `d[g]`: one that runs past the end of the data
+or of the scales, and in `nt` one whose start or size is no multiple of 16.
 """
 
+import sys
+from collections.abc import Iterable, Iterator
+
+import torch
 from torch import Tensor
 
 from deep_gemm.reference.dense import BLOCK, gemm, part
 from deep_gemm.reference.m_grouped import aligned_spans, packed_spans
 
+_NT_MULTIPLE = 16  # TMA needs a matrix's address and its row pitch in multiples of 16 bytes.
 
+
+@torch.no_grad()
 def nt(
     a: Tensor,
     scale_a: Tensor,
@@ -21,18 +29,22 @@ def nt(
     sizes: Tensor,
     alpha: float = 1.0,
 ) -> None:
-    """`a` is a flat run of row-major [M, k_g] slabs, with scales [M, sum of ceil(k_g / 128)]; `b` likewise with N."""
+    """`a` is a flat run of row-major [M, k_g] matrices, with scales [M, sum of ceil(k_g / 128)]; `b` likewise."""
     if d.numel() == 0:
         return
     _, m, n = d.shape
     a, b = a.flatten(), b.flatten()
-    spans = packed_spans(sizes, len(a) // m)
-    for group, (ks, blocks) in enumerate(_with_scale_blocks(spans, BLOCK, scale_a.shape[1])):
-        slab_a = a[m * ks.start : m * ks.stop].reshape(m, ks.stop - ks.start)
-        slab_b = b[n * ks.start : n * ks.stop].reshape(n, ks.stop - ks.start)
-        gemm(slab_a, scale_a[:, blocks], slab_b, scale_b[:, blocks], d[group], part(c, group), alpha, block_n=1)
+    for group, (ks, blocks) in enumerate(_with_scale_blocks(packed_spans(sizes, sys.maxsize), BLOCK)):
+        size = ks.stop - ks.start
+        misaligned = ks.start % _NT_MULTIPLE or size % _NT_MULTIPLE
+        if misaligned or ks.stop > len(a) // m or blocks.stop > scale_a.shape[1]:
+            d[group] = torch.nan
+            continue
+        a_g, b_g = a[m * ks.start : m * ks.stop].reshape(m, size), b[n * ks.start : n * ks.stop].reshape(n, size)
+        gemm(a_g, scale_a[:, blocks], b_g, scale_b[:, blocks], d[group], part(c, group), alpha, block_n=1)
 
 
+@torch.no_grad()
 def tn(
     a: Tensor,
     scale_a: Tensor | None,
@@ -50,22 +62,19 @@ def tn(
 
     `layout` holds the sizes k_g or, with `prefix_sums`, the ends of groups that start at multiples of `alignment`.
     """
-    spans = list(aligned_spans(layout, alignment, len(a))) if prefix_sums else packed_spans(layout, len(a))
-    if scale_a is None or scale_b is None:
-        for group, (start, end) in enumerate(spans):
-            gemm(a[start:end].T, None, b[start:end].T, None, d[group], part(c, group), alpha)
-        return
-    for group, (ks, blocks) in enumerate(_with_scale_blocks(spans, block_k, len(scale_a))):
-        operands = a[ks].T, scale_a[blocks].T, b[ks].T, scale_b[blocks].T
-        gemm(*operands, d[group], part(c, group), alpha, block_n=1, block_k=block_k)
+    spans = aligned_spans(layout, alignment, sys.maxsize) if prefix_sums else packed_spans(layout, sys.maxsize)
+    for group, (ks, blocks) in enumerate(_with_scale_blocks(spans, block_k)):
+        if ks.stop > len(a) or (scale_a is not None and blocks.stop > len(scale_a)):
+            d[group] = torch.nan
+            continue
+        scales_a, scales_b = (None if x is None else x[blocks].T for x in (scale_a, scale_b))
+        gemm(a[ks].T, scales_a, b[ks].T, scales_b, d[group], part(c, group), alpha, block_n=1, block_k=block_k)
 
 
-def _with_scale_blocks(spans: list[tuple[int, int]], block_k: int, total_blocks: int) -> list[tuple[slice, slice]]:
-    """Each group's range of K, and its range of scale blocks."""
-    ranges, first = [], 0
+def _with_scale_blocks(spans: Iterable[tuple[int, int]], block_k: int) -> Iterator[tuple[slice, slice]]:
+    """Each group's range of K, and its range of scale blocks. An empty group's lie at 0, where they break no rule."""
+    first = 0
     for start, end in spans:
-        size = min(end - start, (total_blocks - first) * block_k)
-        last = first + (size + block_k - 1) // block_k
-        ranges.append((slice(start, start + size), slice(first, last)))
+        last = first + (end - start + block_k - 1) // block_k
+        yield (slice(start, end), slice(first, last)) if start < end else (slice(0, 0), slice(0, 0))
         first = last
-    return ranges
