@@ -40,7 +40,7 @@ def test_group_sizes(device, form, routing, values):
 @pytest.mark.parametrize("alignment", ALIGNMENTS)
 @pytest.mark.parametrize("form", PADDED_FORMS)
 def test_alignment_and_padding(device, form, alignment, zero_padding):
-    """Padding rows of `d` become zeros, or are not touched at all."""
+    """Padding rows of `d` become zeros. Only prefix sums may be asked to leave them untouched."""
     sizes = [1, 0, alignment, alignment + 1, 300, 0, 47]
     Contiguous(device, form, sizes, 136, 256, alignment=alignment, zero_padding=zero_padding, values="integer").run()
 
@@ -116,20 +116,6 @@ def test_row_id_blocks_in_any_order(device, alignment, zero_padding):
 def test_row_id_out_of_range_is_padding(device, padding_id):
     case = Contiguous(device, "row_ids", [100, 128, 130, 5], 136, 256, order=[0, -1, 2, 1])
     case.routing[~case.live] = padding_id
-    case.run()
-
-
-def test_first_row_id_decides_for_its_block(device):
-    case = Contiguous(device, "row_ids", [100, 128, 30], 136, 256, order=[0, -1, 1])
-    case.routing[100:128] = 1  # Another group's id ends the live rows.
-    case.routing[129:256] = 0  # The block starts with padding, so these do not count.
-    case.run()
-
-
-def test_another_groups_ids_after_the_live_rows_are_padding(device):
-    case = Contiguous(device, "row_ids", [20, 70], 136, 256)
-    case.routing[20:128] = 1
-    case.routing[200:256] = 0
     case.run()
 
 

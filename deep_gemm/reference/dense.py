@@ -27,11 +27,14 @@ def gemm(
     `a` is [M, K] and `b` is [N, K]. `P[m, n]` is the sum over k of
 
         a[m, k] * scale_a[m, k // block_k] * b[n, k] * scale_b[n // block_n, k // block_k]
+
+    Scales of a narrower dtype are widened to FP32, which is exact.
     """
     if scale_a is None or scale_b is None:
         total = _plain_product(a, b)
     else:
-        total = _scaled_product(a, scale_a, b, scale_b.repeat_interleave(block_n, dim=0)[: len(b)], block_k)
+        row_scales_b = scale_b.float().repeat_interleave(block_n, dim=0)[: len(b)]
+        total = _scaled_product(a, scale_a.float(), b, row_scales_b, block_k)
     total *= alpha
     if bias is not None:
         total += bias

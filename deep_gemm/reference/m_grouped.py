@@ -1,17 +1,16 @@
 """GEMMs whose rows are divided among groups: the rows of group g multiply `b[g]`.
 
-`b` is [G, N, K], with scales in 128x128 blocks; BF16 operands have None for scales. The forms differ only in how they
-say which rows are whose. That description lives on the GPU, where it cannot be checked without waiting, so each form
-gives every value a meaning.
+`b` is [G, N, K], with scales in 128x128 blocks or, if they have N rows, in 1x128 blocks; BF16 operands have None for
+scales. The forms differ only in how they say which rows are whose. That description lives on the GPU, where it cannot
+be checked without waiting, so each form gives every value a meaning.
 """
 
 from collections.abc import Iterator
-from itertools import takewhile
 
 import torch
 from torch import Tensor
 
-from deep_gemm.reference.dense import gemm, part
+from deep_gemm.reference.dense import BLOCK, gemm, part
 
 
 @torch.no_grad()
@@ -26,20 +25,19 @@ def row_ids(
     zero_padding: bool,
     alpha: float = 1.0,
 ) -> None:
-    """`ids` gives each row's group, and the first id in a block of `alignment` rows decides for that block.
+    """`ids` gives each row's group, in any order. A row whose id names no group is padding, and becomes zeros.
 
-    The live rows of a block are the leading ones with that id, or none if it names no group. The others are padding:
-    they become zeros with `zero_padding`, and are untouched without.
+    The result does not depend on `alignment` or `zero_padding`, which this takes as `prefix_sums` does.
     """
-    all_ids = ids.tolist()
-    for start in range(0, len(all_ids), alignment):
-        block = all_ids[start : start + alignment]
-        group, end = block[0], start
-        if 0 <= group < len(b):
-            end += len(list(takewhile(group.__eq__, block)))
-            _multiply(a, scale_a, b, scale_b, d, group, slice(start, end), alpha)
-        if zero_padding:
-            d[end : start + alignment] = 0
+    # torch cannot gather every 8-bit dtype. Both conversions are exact.
+    a, scale_a = a.bfloat16(), None if scale_a is None else scale_a.float()
+    result = d.new_zeros(d.shape)
+    for group in ids[(ids >= 0) & (ids < len(b))].unique().tolist():
+        rows = ids == group
+        product = d.new_empty((int(rows.sum()), d.shape[1]))
+        _multiply(a[rows], part(scale_a, rows), b, scale_b, product, group, slice(None), alpha)
+        result[rows] = product
+    d.copy_(result)
 
 
 @torch.no_grad()
@@ -103,7 +101,8 @@ def _multiply(
     rows: slice | tuple[int, slice],
     alpha: float,
 ) -> None:
-    gemm(a[rows], part(scale_a, rows), b[group], part(scale_b, group), d[rows], alpha=alpha)
+    block_n = 1 if scale_b is not None and scale_b.shape[1] == b.shape[1] else BLOCK
+    gemm(a[rows], part(scale_a, rows), b[group], part(scale_b, group), d[rows], alpha=alpha, block_n=block_n)
 
 
 def _align(value: int, alignment: int) -> int:

@@ -131,6 +131,8 @@ class Dense(Case):
 class MGrouped(Case):
     """Every row of `a` outside the groups is NaN, and so are its scales."""
 
+    block_n = 128
+
     def _make_tensors(self, row_shape, groups, n, k, device):
         self._clean = self.source.data(*row_shape, k), self.source.scales(*row_shape, ceil_div(k, 128))
         self.a, self.scale_a = (None if tensor is None else tensor.clone() for tensor in self._clean)
@@ -154,8 +156,15 @@ class MGrouped(Case):
         for rows in self.zero_rows:
             result.value[rows] = 0
         for group, rows in self.spans:
-            result.put(rows, product(self.a[rows], part(self.scale_a, rows), self.b[group], part(self.scale_b, group)))
+            a = bits(self.a)[rows].view(self.a.dtype)  # `rows` may be a list, and old torch cannot gather FP8.
+            rhs = self.b[group], part(self.scale_b, group)
+            result.put(rows, product(a, part(self.scale_a, rows), *rhs, self.block_n))
         return result
+
+    def with_row_scales(self):
+        """Gives every row of `b` scales of its own."""
+        self.block_n, self.scale_b = 1, self.source.scales(*self.b.shape[:2], self.scale_b.shape[2])
+        return self
 
 
 class Contiguous(MGrouped):
@@ -186,7 +195,7 @@ class Contiguous(MGrouped):
         groups = range(len(sizes)) if order is None else order
         spans = [(group, rows) for group, rows, size in zip(groups, runs, sizes, strict=True) if size and group >= 0]
         written = slice(None) if self.form == "row_ids" else slice(total)
-        self._assign_rows(spans, [written] if self.zero_padding else [])
+        self._assign_rows(spans, [written] if self.zero_padding or self.form == "row_ids" else [])
         if self.form == "row_ids":
             routing = torch.full(self.routing.shape, -1)
             for group, rows in spans:
@@ -205,6 +214,20 @@ class Contiguous(MGrouped):
         with group_alignment(self.alignment):
             gemm = self.function("m_grouped_{}_gemm_nt_contiguous")
             return gemm(self.lhs, self.rhs, self.d, self.routing, **options)
+
+
+class RowIds(Contiguous):
+    """Any list of `ids`, whether or not it keeps to aligned blocks."""
+
+    def __init__(self, device, ids, groups, n, k, **options):
+        super().__init__(device, "row_ids", [0] * groups, n, k, m=len(ids), **options)
+        self.assign(ids)
+
+    def assign(self, ids):
+        """Give the rows new ids, in the same tensors."""
+        rows = {group: [row for row, x in enumerate(ids) if x == group] for group in range(len(self.b))}
+        self._assign_rows([span for span in rows.items() if span[1]], [slice(None)])
+        self.routing.copy_(torch.tensor(ids))
 
 
 class Masked(MGrouped):
