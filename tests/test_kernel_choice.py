@@ -4,14 +4,15 @@ import random
 
 import pytest
 
-from deep_gemm.configs import catalog, dense, formats, grouped, params
+from deep_gemm.configs import catalog, dense, epilogues, formats, grouped, params, schedulers
 from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.launch import Limits
 from deep_gemm.configs.problem import Problem, bucket
+from deep_gemm.configs.standard import StandardConfig
 from deep_gemm.configs.tactic import persistent
-from deep_gemm.configs.thin import ThinConfig
-from deep_gemm.configs.wide import WideConfig
+from deep_gemm.jit import key
 
-FORMATS = list(dict.fromkeys(config.format for config in dense.WIDE))
+FORMATS = list(dict.fromkeys(config.formats for config in dense.STANDARD))
 BUNDLED = set(catalog.all_specs())
 
 
@@ -20,16 +21,15 @@ def random_problem(rng):
         return rng.randint(1, 2 ** rng.randint(0, bits))
 
     operands, sms = rng.choice([formats.FP8] * 6 + FORMATS), rng.choice([132, 132, 132, 114, 129, 7, 2, 1])
+    activated = [epilogues.GATED, epilogues.UNGATED] if operands == formats.FP8 else []
     return Problem(
         bucket(size(18)),
         size(18),
         size(22),
         batches=rng.choice([1, 1, size(8)]),
-        format=operands,
-        epilogue=rng.choice(["packed", "general", "swiglu" if operands == formats.FP8 else "packed"]),
-        sms=sms,
-        all_sms=sms in (132, 114),
-        may_split_k=operands == formats.FP8 and rng.random() < 0.7,
+        formats=operands,
+        epilogue=rng.choice([epilogues.STAGED_16, epilogues.STAGED_16, epilogues.STAGED_32, *activated]),
+        limits=Limits(sms, sms in (132, 114), rng.choice([8, 8, 2, 1]), batch_invariant=rng.random() < 0.3),
         column_multiple=rng.choice([16, 16, 64]),
     )
 
@@ -37,16 +37,15 @@ def random_problem(rng):
 def assert_runnable(problem, tactic):
     config = tactic.config
     assert config.spec in BUNDLED
-    assert config.format == problem.format
+    assert config.formats == problem.formats
     assert config.fixed_bytes + tactic.stages * config.stage_bytes <= tactic.shared_bytes <= params.SHARED_BYTES
-    assert 1 <= tactic.stages <= getattr(config, "max_stages", params.MAX_STAGES)
-    assert tactic.grid[0] % tactic.cluster == 0
-    assert tactic.cluster <= params.MAX_PARTS
-    assert max(tactic.grid[1:], default=1) < 2**16
-    assert tactic.box_rows % 8 == tactic.tail_box_rows % 8 == tactic.box_columns % 8 == 0
-    assert problem.may_split_k or tactic.along_k == 1
-    if not problem.all_sms:
-        assert tactic.grid[0] * (tactic.grid[1] * tactic.grid[2] if len(tactic.grid) > 1 else 1) <= problem.sms
+    assert 1 <= tactic.stages <= config.max_stages
+    assert tactic.ctas % tactic.cluster.size == 0
+    assert tactic.ctas < 2**31
+    assert tactic.cluster.size <= problem.limits.max_cluster
+    assert tactic.box_rows % 8 == tactic.tail_box_rows % 8 == tactic.box_columns % 8 == 0 or config.gathers
+    assert tactic.cluster.k == 1 or (problem.formats == formats.FP8 and not problem.limits.batch_invariant)
+    assert problem.limits.all_sms or tactic.ctas <= problem.sms
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -57,13 +56,10 @@ def test_dense_choice(seed):
         tactic = dense.choose(problem)
         assert_runnable(problem, tactic)
         config = tactic.config
-        if isinstance(config, ThinConfig) or tactic.along_k > 1:  # Each CTA takes one tile, and some of its K.
+        if config.epilogue == epilogues.SPLIT_K:  # Each CTA takes one tile, and some of its K.
             tiles = problem.batches * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)
-            assert (
-                tactic.grid[0] * (tactic.grid[1] * tactic.grid[2] if len(tactic.grid) > 1 else 1)
-                == tiles * tactic.along_k
-            )
-            assert ceil_div(problem.k_blocks, getattr(config, "stage_blocks", 1)) >= tactic.along_k
+            assert tactic.ctas == tiles * tactic.cluster.k
+            assert ceil_div(problem.k_blocks, config.stage_blocks) >= tactic.cluster.k
         else:
             assert config.epilogue == problem.epilogue
             assert config.columns % problem.column_multiple == 0
@@ -73,12 +69,12 @@ def test_dense_choice(seed):
 def test_grouped_choice(config):
     rng = random.Random(0)
     for _ in range(30):
-        problem = random_problem(rng)._replace(format=config.format, epilogue=config.epilogue, may_split_k=False)
-        choose = grouped.choose_m_grouped if config.scheduler == "m_grouped" else grouped.choose_k_grouped
-        tactic = choose(problem)
+        problem = random_problem(rng)._replace(formats=config.formats, epilogue=config.epilogue)
+        by_rows = config.scheduler == schedulers.M_GROUPED
+        tactic = grouped.choose_m_grouped(problem) if by_rows else grouped.choose_k_grouped(problem)
         assert_runnable(problem, tactic)
         assert tactic.config.epilogue == problem.epilogue
-        assert config.scheduler == "k_grouped" or tactic.along_m == 1  # Or a pair could span two groups.
+        assert not by_rows or tactic.cluster.m == 1  # Or a pair could span two groups.
 
 
 @pytest.mark.parametrize(
@@ -90,8 +86,8 @@ def test_grouped_choice(config):
     ],
 )
 def test_a_is_held_only_by_ctas_that_keep_their_rows(problem, clusters, uses):
-    tactic = persistent(problem, WideConfig(192, 128))
-    assert (tactic.grid, tactic.uses_of_a) == ((clusters,), uses)
+    tactic = persistent(problem, StandardConfig(192, 128))
+    assert (tactic.ctas, tactic.uses_of_a) == (clusters, uses)
 
 
 def test_a_bucket_holds_its_m_and_wastes_little():
@@ -101,7 +97,7 @@ def test_a_bucket_holds_its_m_and_wastes_little():
 
 
 def test_the_dense_fp8_kernels_are_a_small_set():
-    assert sum(config.format == formats.FP8 for config in (*dense.THIN, *dense.WIDE)) <= 60
+    assert sum(config.formats == formats.FP8 for config in (*dense.SWAP_AB, *dense.STANDARD)) <= 60
 
 
 def test_kernel_names_are_unique():
@@ -111,3 +107,11 @@ def test_kernel_names_are_unique():
 def test_precompiling_a_shape_covers_every_m():
     specs = catalog.dense_specs(4096, 7168, 700)
     assert {dense.choose(Problem(bucket(m), 4096, 7168)).config.spec for m in range(1, 701)} == set(specs)
+
+
+def test_editing_an_epilogue_rebuilds_only_the_kernels_that_use_it():
+    gemms = [*dense.SWAP_AB, *dense.STANDARD, dense.BATCH_SUM, *grouped.SWAP_AB, *grouped.M_GROUPED, *grouped.K_GROUPED]
+    for header in {config.epilogue.header for config in gemms}:
+        path = (key.INCLUDE / "deep_gemm" / header).resolve()
+        rebuilt = {config for config in gemms if path in key._own_headers(config.spec.includes)}
+        assert rebuilt == {config for config in gemms if config.epilogue.header == header}

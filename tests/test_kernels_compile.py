@@ -12,7 +12,7 @@ ALL = catalog.all_specs()
 
 def kind(spec):
     """Kernels of one kind differ only in their numbers."""
-    return spec.template, tuple((name, value) for name, value in spec.config if isinstance(value, (str, bool)))
+    return spec.template, tuple(re.sub(r"\d+", "", value) for _, value in spec.config if isinstance(value, str))
 
 
 def spread():
@@ -30,7 +30,7 @@ def test_kernels_compile_cleanly(specs, tmp_path, monkeypatch):
         assert "0 bytes spill stores" in entry.log, f"{spec.name}: ptxas reported nothing"
         found = re.findall(r"[1-9]\d* bytes (?:stack frame|spill \w+)|C75\d\d.*", entry.log)
         # Roles trade registers within what the kernel starts with. With fewer than planned, they would wait for ever.
-        if spec.template == "WideGemm":
+        if spec.template == "Gemm":
             planned = {256: 128, 384: 168, 512: 128}[spec.threads]
             found += [] if f"Used {planned} registers" in entry.log else [f"does not start with {planned} registers"]
         if found:

@@ -69,8 +69,8 @@ def _chosen_specs(args: argparse.Namespace) -> list[jit.KernelSpec]:
         experts += weights.experts
     for n, k in dense:
         specs += catalog.dense_specs(n, k, args.max_m)
-    for groups, n, k in experts:
-        specs += catalog.expert_specs(groups, n, k)
+    if experts:
+        specs += catalog.FAMILIES["experts"]
     return list(dict.fromkeys(specs))
 
 

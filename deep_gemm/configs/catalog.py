@@ -4,28 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from deep_gemm.configs import dense, grouped, logits, moe, pack_scales, prenorm, quantize, repack
+from deep_gemm.configs import dense, epilogues, group_maps, grouped, logits, moe, pack_scales, prenorm, quantize, repack
+from deep_gemm.configs.formats import FP8, FP8_32X32, FP8_PER_ROW, Formats
+from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.problem import Problem, bucket
-from deep_gemm.configs.thin import ThinConfig
-from deep_gemm.configs.wide import WideConfig
 from deep_gemm.jit.spec import KernelSpec
+
+_DENSE: tuple[GemmConfig, ...] = (*dense.SWAP_AB, *dense.STANDARD, dense.BATCH_SUM)
+_GROUPED: tuple[GemmConfig, ...] = (*grouped.SWAP_AB, *grouped.M_GROUPED, *grouped.K_GROUPED)
+
+
+def _in(formats: Formats, configs: tuple[GemmConfig, ...]) -> list[KernelSpec]:
+    return [config.spec for config in configs if config.formats == formats]
+
+
+# Each holds every kernel that its kind of call can need, whatever the shapes and settings.
+FAMILIES: dict[str, list[KernelSpec]] = {
+    "casts": [*quantize.all_specs(), *repack.all_specs(), *pack_scales.all_specs()],
+    "fp8": _in(FP8, _DENSE),
+    "fp8_per_row": [*_in(FP8_PER_ROW, _DENSE + _GROUPED), group_maps.SPEC],
+    "fp8_32x32": _in(FP8_32X32, _DENSE),
+    "bf16": [*(config.spec for config in _DENSE + _GROUPED if not config.formats.scaled), group_maps.SPEC],
+    "experts": [*_in(FP8, _GROUPED), *moe.all_specs()],
+    "logits": logits.all_specs(),
+    "prenorm": prenorm.all_specs(),
+}
 
 
 def all_specs() -> list[KernelSpec]:
     """Every kernel that any call can need."""
-    gemms: tuple[ThinConfig | WideConfig, ...] = (
-        *dense.THIN,
-        *dense.WIDE,
-        dense.BATCH_SUM,
-        *grouped.M_GROUPED,
-        *grouped.K_GROUPED,
-    )
-    others = logits, moe, pack_scales, prenorm, quantize, repack
-    return [
-        *(config.spec for config in gemms),
-        grouped.GROUP_MAPS,
-        *(s for family in others for s in family.all_specs()),
-    ]
+    return list(dict.fromkeys(spec for family in FAMILIES.values() for spec in family))
 
 
 def buckets(max_m: int) -> Iterator[int]:
@@ -36,16 +44,11 @@ def buckets(max_m: int) -> Iterator[int]:
 
 
 def specs_for_any_m(problem: Problem, max_m: int) -> list[KernelSpec]:
-    """The kernels for problems that differ from this one in M alone."""
+    """The kernels for dense problems that differ from this one in M alone."""
     return list(dict.fromkeys(dense.choose(problem._replace(m=m)).config.spec for m in buckets(max_m)))
 
 
 def dense_specs(n: int, k: int, max_m: int) -> list[KernelSpec]:
     """What `fp8_gemm_nt` needs for an NxK weight with a 16-bit output, on a whole H100 SXM or H200."""
-    return specs_for_any_m(Problem(max_m, n, k, epilogue="general" if n % 8 else "packed"), max_m)
-
-
-def expert_specs(groups: int, n: int, k: int) -> list[KernelSpec]:
-    """What the M-grouped calls need for `groups` NxK weights, however many rows they get."""
-    problem = Problem(1, n, k, groups, epilogue="general" if n % 8 else "packed")
-    return [config.spec for config in grouped.suitable(grouped.M_GROUPED, problem)]
+    epilogue = epilogues.STAGED_32 if n % 8 else epilogues.STAGED_16
+    return specs_for_any_m(Problem(max_m, n, k, epilogue=epilogue), max_m)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from math import prod
 from operator import mul
 from typing import NamedTuple
 
-from deep_gemm.configs import params
+from deep_gemm.configs import loaders, mainloops, params
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.params import SLAB_ROWS
+from deep_gemm.configs.params import WGMMA_M
 from deep_gemm.configs.problem import Problem
+from deep_gemm.configs.standard import StandardConfig
+from deep_gemm.configs.swap_ab import SwapAbConfig
 from deep_gemm.configs.tactic import Tactic
-from deep_gemm.configs.thin import ThinConfig
 
 
 class Work(NamedTuple):
@@ -22,7 +22,7 @@ class Work(NamedTuple):
 
     shared_rows: float  # What the MMAs read from shared memory, and what TMA writes there.
     exposed_clocks: float  # Of MMAs whose promotion only one other warpgroup can hide ...
-    lonely_clocks: float  # ... and of those with no other warpgroup at all.
+    one_warpgroup_clocks: float  # ... and of those with no other warpgroup at all.
 
     loaded_rows: float  # The copy engine, which is slow on rows beyond a tensor.
     missing_rows: float
@@ -36,8 +36,8 @@ class Work(NamedTuple):
     reread_rows: float  # Weights that several clusters need.
     memory_trips: float  # The weights, over how many of them are in flight at once.
     idle_rows: float  # The weights, times the share of SMs that read none.
-    lopsided_rows: float  # If the next launch only partly fits beside this one, both pile up in some GPCs.
-    late_rows: float  # If a few CTAs find no room at first, they finish alone.
+    partial_overlap_rows: float  # If the next launch only partly fits beside this one, both pile up in some GPCs.
+    second_wave_rows: float  # If a few CTAs find no room at first, they finish alone.
 
     # These add to the time.
     launches: float
@@ -45,20 +45,20 @@ class Work(NamedTuple):
     tiles: float
     exposed_tiles: float  # With fewer than three warpgroups, the MMAs pause between two tiles.
     refills: float  # Of the ring of stages.
-    scale_runs: float  # Each is a product to form for every row.
+    scale_groups: float  # Each is a product to form for every row.
     stored_values: float
     last_values: float  # Of the last tile, whose store nothing hides.
-    lone_rows: float  # The weights, if each SM has one broad tile: memory then reads and writes by turns.
-    paired_tiles: float
-    blocks_sharing_b: float
-    drifting_rows: float  # Of `b`, in unpaired CTAs that fall out of step over several waves.
-    thin_scales: float  # Products of two scales, which a thin kernel forms at its start.
-    thin_warpgroups: float  # Beyond the first.
-    stacked_tiles: float  # Thin tiles above each other, which read the same weights.
-    wide_splits: float
-    split_rows: float  # Loaded by parts of K above each other, which drift apart.
-    crowded_blocks: float  # Of K, in clusters so large that they may not spread over the SMs ...
-    late_clusters: float  # ... and whether some find no room at first.
+    single_tile_rows: float  # The weights, if each SM has one broad tile: memory then reads and writes by turns.
+    multicast_tiles: float
+    multicast_b_blocks: float
+    drifting_rows: float  # Of `b`, in CTAs with no multicast that fall out of step over several waves.
+    resident_scales: float  # Products of two scales, which the swap-AB kernel forms at its start.
+    swap_ab_warpgroups: float  # Beyond the first.
+    stacked_tiles: float  # Swap-AB tiles above each other, which read the same weights.
+    standard_splits: float
+    split_rows: float  # Loaded by split-K clusters above each other, which drift apart.
+    large_cluster_blocks: float  # Of K, in clusters so large that they may not spread over the SMs ...
+    second_wave_clusters: float  # ... and whether some find no room at first.
     summed_values: float  # Sent from one CTA to another.
     mma_energy: float  # Under the power limit, work costs time even when it sets no pace.
 
@@ -67,7 +67,7 @@ RATES = Work(
     mma_clocks=0.000475,
     shared_rows=2.12e-07,
     exposed_clocks=0.000328,
-    lonely_clocks=0.000626,
+    one_warpgroup_clocks=0.000626,
     loaded_rows=0.000557,
     missing_rows=0.000777,
     stages=0.0816,
@@ -77,27 +77,27 @@ RATES = Work(
     reread_rows=7.88e-06,
     memory_trips=0.168,
     idle_rows=1.17e-05,
-    lopsided_rows=2.58e-05,
-    late_rows=4e-06,
+    partial_overlap_rows=2.58e-05,
+    second_wave_rows=4e-06,
     launches=1.56,
     cold_starts=0.409,
     tiles=0.09,
     exposed_tiles=0.0945,
     refills=0.142,
-    scale_runs=0.00184,
+    scale_groups=0.00184,
     stored_values=3.49e-05,
     last_values=1.28e-05,
-    lone_rows=3.07e-06,
-    paired_tiles=0.253,
-    blocks_sharing_b=0.00478,
+    single_tile_rows=3.07e-06,
+    multicast_tiles=0.253,
+    multicast_b_blocks=0.00478,
     drifting_rows=6.36e-07,
-    thin_scales=0.00105,
-    thin_warpgroups=0.263,
+    resident_scales=0.00105,
+    swap_ab_warpgroups=0.263,
     stacked_tiles=0.366,
-    wide_splits=0.327,
+    standard_splits=0.327,
     split_rows=9.48e-05,
-    crowded_blocks=0.0217,
-    late_clusters=1.17,
+    large_cluster_blocks=0.0217,
+    second_wave_clusters=1.17,
     summed_values=1.77e-06,
     mma_energy=7.04e-07,
 )
@@ -113,70 +113,72 @@ def microseconds(work: Work, rates: Work = RATES) -> float:
 
 
 def work_of(problem: Problem, tactic: Tactic) -> Work:
-    config, (m, n, _, batches), parts = tactic.config, problem[:4], tactic.along_k
-    rows, columns, row_size = config.rows, config.columns, problem.format.row_bytes / 128
-    down = ceil_div(m, rows * tactic.along_m) * tactic.along_m
-    across = ceil_div(n, columns * tactic.along_n) * tactic.along_n
-    tiles, ctas, blocks = batches * down * across * parts, prod(tactic.grid), ceil_div(problem.k_blocks, parts)
+    config, cluster, (m, n, _, batches), formats = tactic.config, tactic.cluster, problem[:4], problem.formats
+    rows, columns, row_size, splits = config.rows, config.columns, formats.a.row_bytes / 128, cluster.k
+    down = ceil_div(m, rows * cluster.m) * cluster.m
+    across = ceil_div(n, columns * cluster.n) * cluster.n
+    tiles, ctas, blocks = batches * down * across * splits, tactic.ctas, ceil_div(problem.k_blocks, splits)
     fit = min(params.SHARED_BYTES // tactic.shared_bytes, 4)  # CTAs on an SM.
-    box, scaled = tactic.box_rows * tactic.along_n, problem.format.scale_columns > 0
+    box, scaled = tactic.box_rows * cluster.n, formats.scaled
 
-    if thin := isinstance(config, ThinConfig):
-        slabs, width, warpgroups, exposed = columns // SLAB_ROWS, rows, columns // SLAB_ROWS, True
+    swap_ab = config.swap_ab
+    if isinstance(config, SwapAbConfig):
+        m_tiles, width, warpgroups, exposed = columns // WGMMA_M, rows, columns // WGMMA_M, True
         stage_blocks, resident, missing, live = config.stage_blocks, fit, down * box - m, 1.0
-        runs = int(scaled)
+        groups = int(scaled)
     else:
+        assert isinstance(config, StandardConfig)
         width, warpgroups = config.step_columns, config.warpgroups
-        slabs, exposed = config.steps * warpgroups, config.partials == 1 and scaled
-        stage_blocks, resident = 1, min(fit, 2) if parts > 1 else 1
-        runs = config.runs if problem.format.scale_columns > 1 else int(scaled)
+        m_tiles, exposed = config.steps * warpgroups, type(config.main_loop) is mainloops.Promoting
+        stage_blocks, resident = 1, min(fit, 2) if splits > 1 else 1
+        groups = loaders.scale_groups(config) if formats.b.block_rows > 1 else int(scaled)
         missing = (down - ceil_div(m, rows)) * (tactic.tail_box_rows or box)
-        live = ceil_div(m, SLAB_ROWS) * SLAB_ROWS / (down * rows)
-    sms = problem.sms if thin or parts > 1 else ctas
-    if parts > 2:  # A cluster stays within one GPC of 16 or 18 SMs, so large ones leave some SMs over.
-        sms = max(sms * (16 * resident // parts * parts) // (17 * resident), 1)
+        live = ceil_div(m, WGMMA_M) * WGMMA_M / (down * rows)
+    sms = problem.sms if swap_ab or splits > 1 else ctas
+    if splits > 2:  # A cluster stays within one GPC of 16 or 18 SMs, so large ones leave some SMs over.
+        sms = max(sms * (16 * resident // splits * splits) // (17 * resident), 1)
 
     per_sm, in_turn = ceil_div(tiles, sms), ceil_div(tiles, sms * resident) * blocks
     busiest, everyone = per_sm * blocks * row_size, tiles * blocks * row_size
     ring = max(tactic.stages - (not exposed), 1) * stage_blocks  # Blocks of K that can be in flight.
-    weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * slabs * width
-    operand_rows = slabs * (SLAB_ROWS + width * (2 if problem.format.scale_columns == 1 else 1))  # And column scales.
-    fill = ctas / (problem.sms * fit * (0.92 if parts > 2 else 1))  # The share of all room that the launch takes.
+    weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * m_tiles * width
+    operand_rows = m_tiles * (WGMMA_M + width * (2 if formats.scale_for_each_column else 1))  # And column scales.
+    fill = ctas / (problem.sms * fit * (0.92 if splits > 2 else 1))  # The share of all room that the launch takes.
     return Work(
         mma_clocks=busiest * mma_clocks,
         shared_rows=busiest * (operand_rows + box / tactic.uses_of_a + columns),
-        exposed_clocks=per_sm * blocks * mma_clocks * (exposed and not thin and warpgroups < 3),
-        lonely_clocks=busiest * mma_clocks * (warpgroups == 1 and not thin),
+        exposed_clocks=per_sm * blocks * mma_clocks * (exposed and not swap_ab and warpgroups < 3),
+        one_warpgroup_clocks=busiest * mma_clocks * (warpgroups == 1 and not swap_ab),
         loaded_rows=busiest * (box / tactic.uses_of_a + columns),
         missing_rows=blocks * (missing + across * columns - n),
         stages=in_turn / stage_blocks,
-        l2_rows_of_a=tiles * blocks * m / down / tactic.along_n / tactic.uses_of_a,
-        l2_rows_of_b=tiles * blocks * columns / tactic.along_m,
+        l2_rows_of_a=tiles * blocks * m / down / cluster.n / tactic.uses_of_a,
+        l2_rows_of_b=tiles * blocks * columns / cluster.m,
         memory_rows=weights,
-        reread_rows=weights * (down > tactic.along_m),
+        reread_rows=weights * (down > cluster.m),
         memory_trips=weights * down / (min(tiles, sms * resident) * ring * columns * row_size),
         idle_rows=weights * max(1 - ctas / problem.sms, 0),
-        lopsided_rows=weights * (0.85 - fill) * (0.5 < fill < 0.85 and fit > 1),
-        late_rows=weights * (1 < fill < 1.5),
+        partial_overlap_rows=weights * (0.85 - fill) * (0.5 < fill < 0.85 and fit > 1),
+        second_wave_rows=weights * (1 < fill < 1.5),
         launches=1,
         cold_starts=fit < 2,
         tiles=per_sm,
-        exposed_tiles=per_sm * (warpgroups < 3 and not thin),
+        exposed_tiles=per_sm * (warpgroups < 3 and not swap_ab),
         refills=in_turn / ring,
-        scale_runs=per_sm * blocks * slabs * runs,
-        stored_values=per_sm * min(rows, m) * columns / parts,
-        last_values=rows * columns / parts * (not thin),
-        lone_rows=weights * (per_sm == 1 and columns > 128),
-        paired_tiles=per_sm * (tactic.cluster > parts),
-        blocks_sharing_b=busiest * (tactic.along_m > 1),
-        drifting_rows=everyone * columns * (tactic.along_m == 1 < min(down, per_sm)),
-        thin_scales=per_sm * rows * blocks * thin,
-        thin_warpgroups=(warpgroups - 1) * thin,
-        stacked_tiles=thin and down > 1,
-        wide_splits=parts > 1 and not thin,
-        split_rows=blocks * (box + columns) * (parts > 1 and down > 1),
-        crowded_blocks=blocks * (parts > 4 and ctas > 0.8 * problem.sms),
-        late_clusters=parts > 2 and fill > 1,
-        summed_values=tiles * rows * columns * (1 - 1 / parts),
+        scale_groups=per_sm * blocks * m_tiles * groups,
+        stored_values=per_sm * min(rows, m) * columns / splits,
+        last_values=rows * columns / splits * (not swap_ab),
+        single_tile_rows=weights * (per_sm == 1 and columns > 128),
+        multicast_tiles=per_sm * (cluster.size > splits),
+        multicast_b_blocks=busiest * (cluster.m > 1),
+        drifting_rows=everyone * columns * (cluster.m == 1 < min(down, per_sm)),
+        resident_scales=per_sm * rows * blocks * swap_ab,
+        swap_ab_warpgroups=(warpgroups - 1) * swap_ab,
+        stacked_tiles=swap_ab and down > 1,
+        standard_splits=splits > 1 and not swap_ab,
+        split_rows=blocks * (box + columns) * (splits > 1 and down > 1),
+        large_cluster_blocks=blocks * (splits > 4 and ctas > 0.8 * problem.sms),
+        second_wave_clusters=splits > 2 and fill > 1,
+        summed_values=tiles * rows * columns * (1 - 1 / splits),
         mma_energy=everyone * mma_clocks * live,
     )

@@ -7,24 +7,26 @@ from functools import cache, lru_cache
 
 from deep_gemm.configs import cost, params, tactic
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.formats import BF16, BF16_NN, BF16_TN, BF16_TT, FP8, FP8_FINE, FP8_PER_COLUMN, Format
-from deep_gemm.configs.params import SLAB_ROWS
+from deep_gemm.configs.epilogues import GATED, SPLIT_K, STAGED_16, STAGED_32, UNGATED, Epilogue
+from deep_gemm.configs.formats import BF16, BF16_NN, BF16_TN, BF16_TT, FP8, FP8_32X32, FP8_PER_ROW, Formats
+from deep_gemm.configs.kernel import GemmConfig
+from deep_gemm.configs.params import WGMMA_M
 from deep_gemm.configs.problem import Problem
-from deep_gemm.configs.tactic import Tactic
-from deep_gemm.configs.thin import ThinConfig
-from deep_gemm.configs.wide import Epilogue, WideConfig, tiles
+from deep_gemm.configs.standard import StandardConfig, tiles
+from deep_gemm.configs.swap_ab import SwapAbConfig
+from deep_gemm.configs.tactic import ClusterShape, Tactic
 
 _TRANSPOSED = BF16_NN, BF16_TN, BF16_TT
 
-THIN = (
-    *(ThinConfig(rows, 64) for rows in (8, 16, 32, 48, 64)),
-    *(ThinConfig(rows, 128) for rows in (8, 16)),
-    *(ThinConfig(rows, 64, BF16) for rows in (8, 16, 32, 64)),
+SWAP_AB = (
+    *(SwapAbConfig(rows, 64, FP8, SPLIT_K) for rows in (8, 16, 32, 48, 64)),
+    *(SwapAbConfig(rows, 128, FP8, SPLIT_K) for rows in (8, 16)),
+    *(SwapAbConfig(rows, 64, BF16, SPLIT_K) for rows in (8, 16, 32, 64)),
 )
-WIDE = (
+STANDARD = (
     *tiles(
         FP8,
-        "packed",
+        STAGED_16,
         {
             64: (16, 32, 48, 64, 80, 96, 112, 128),
             128: (64, 80, 96, 128, 144, 160, 176, 192, 256),
@@ -32,20 +34,21 @@ WIDE = (
             256: (112,),
         },
     ),
-    *tiles(FP8, "split", {64: (32, 48, 64, 128), 128: (48, 64, 96, 128)}),
-    *tiles(FP8, "general", {64: (64,), 128: (128,), 192: (128,)}),
-    *tiles(FP8, "swiglu", {64: (256,), 128: (256,)}),
-    *tiles(FP8_PER_COLUMN, "packed", {64: (64,), 128: (128,), 192: (128,)}),
-    *tiles(FP8_PER_COLUMN, "general", {64: (64,), 128: (128,), 192: (128,)}),
-    *tiles(FP8_FINE, "packed", {64: (64,), 128: (256,)}),
-    *tiles(FP8_FINE, "general", {128: (128,)}),
-    *tiles(BF16, "packed", {64: (16, 32, 64, 128), 128: (64, 80, 128, 144, 160, 176, 192, 224, 256)}),
-    *tiles(BF16, "general", {64: (64,), 128: (256,)}),
-    *(config for order in _TRANSPOSED for config in tiles(order, "packed", {64: (64, 128), 128: (128, 256)})),
-    *(config for order in _TRANSPOSED for config in tiles(order, "general", {64: (64,), 128: (256,)})),
+    *tiles(FP8, SPLIT_K, {64: (32, 48, 64, 128), 128: (48, 64, 96, 128)}),
+    *tiles(FP8, STAGED_32, {64: (64,), 128: (128,), 192: (128,)}),
+    *tiles(FP8, GATED, {64: (256,), 128: (256,)}),
+    *tiles(FP8, UNGATED, {64: (128,), 192: (128,)}),
+    *tiles(FP8_PER_ROW, STAGED_16, {64: (64,), 128: (128,), 192: (128,)}),
+    *tiles(FP8_PER_ROW, STAGED_32, {64: (64,), 128: (128,), 192: (128,)}),
+    *tiles(FP8_32X32, STAGED_16, {64: (64,), 128: (256,)}),
+    *tiles(FP8_32X32, STAGED_32, {128: (128,)}),
+    *tiles(BF16, STAGED_16, {64: (16, 32, 64, 128), 128: (64, 80, 128, 144, 160, 176, 192, 224, 256)}),
+    *tiles(BF16, STAGED_32, {64: (64,), 128: (256,)}),
+    *(config for order in _TRANSPOSED for config in tiles(order, STAGED_16, {64: (64, 128), 128: (128, 256)})),
+    *(config for order in _TRANSPOSED for config in tiles(order, STAGED_32, {64: (64,), 128: (256,)})),
 )
 # Runs `einsum("bmk,bnk->mn")`, under the name that existing benchmarks look for.
-BATCH_SUM = WideConfig(128, 128, BF16, "general", name="bmn_bnk_mn_gemm_impl")
+BATCH_SUM = StandardConfig(128, 128, BF16, STAGED_32, name="bmn_bnk_mn_gemm_impl")
 
 
 @lru_cache(maxsize=4096)
@@ -55,71 +58,74 @@ def choose(problem: Problem) -> Tactic:
 
 def candidates(problem: Problem, shortlist: int | None = 7) -> list[Tactic]:
     """The sensible ways to run the problem. Choosing delays a call, so only the most promising tiles are weighed."""
-    splits = [parts for parts in (2, 3, 4, 5, 6, 8) if problem.may_split_k and 2 * parts <= problem.k_blocks]
-    tactics = *_thin(problem, splits), *_split(problem, splits), *_persistent(problem, shortlist)
+    most = min(problem.k_blocks // 2, problem.limits.max_cluster) if problem.may_split_k else 1
+    splits = [count for count in (2, 3, 4, 5, 6, 8) if count <= most]
+    tactics = *_swap_ab(problem, splits), *_split_k(problem, splits), *_persistent(problem, shortlist)
     return list(dict.fromkeys(tactics))
 
 
-def _thin(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
-    configs = [config for config in THIN if config.format == problem.format]
-    if not configs or problem.epilogue == "swiglu" or problem.m > 128 or problem.batches > 65535:
+def _swap_ab(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
+    configs = [config for config in SWAP_AB if config.formats == problem.formats]
+    if not configs or not problem.is_linear or problem.m > 128 or problem.batches > 65535:
         return
-    rows = min(config.rows for config in configs if config.rows >= min(problem.m, SLAB_ROWS))
+    rows = min(config.rows for config in configs if config.rows >= min(problem.m, WGMMA_M))
     for config in configs:
         if config.rows != rows and not 32 == config.rows < problem.m:
             continue
-        for parts in (1, *splits):
-            limit = problem.sms if not problem.all_sms else 3 * problem.sms if parts > 1 else 2**31
-            if _tiles(problem, config) * parts > limit:
+        for count in (1, *splits):
+            limit = problem.sms if not problem.limits.all_sms else 3 * problem.sms if count > 1 else 2**31 - 1
+            if _tiles(problem, config) * count > limit:
                 break
             for room in (params.THIRD_SHARED_BYTES, params.HALF_SHARED_BYTES):
-                option = tactic.thin(problem, config, parts, room)
-                if option.stages >= min(2, config.blocks_per_part(problem.k_blocks, parts) // config.stage_blocks):
+                option = tactic.swap_ab(problem, config, count, room)
+                if option.stages >= min(2, config.blocks_per_split(problem.k_blocks, count) // config.stage_blocks):
                     yield option
 
 
-def _split(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
-    if problem.epilogue == "swiglu" or problem.m <= 16:
+def _split_k(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
+    if not problem.is_linear or problem.m <= 16:
         return
-    for config in _family(problem.format, "split"):
-        fitting = [parts for parts in splits if _tiles(problem, config) * parts <= problem.sms]
-        for parts in fitting[-3:] if config.rows < problem.m + SLAB_ROWS else ():
-            yield from _at_each_depth(problem, config, (1, 1, parts))
+    for config in _family(problem.formats, SPLIT_K):
+        fitting = [count for count in splits if _tiles(problem, config) * count <= problem.sms]
+        for count in fitting[-3:] if config.rows < problem.m + WGMMA_M else ():
+            yield from _at_each_depth(problem, config, ClusterShape(k=count))
 
 
 def _persistent(problem: Problem, shortlist: int | None) -> Iterator[Tactic]:
-    def promise(config: WideConfig) -> int:
+    def promise(config: StandardConfig) -> int:
         """Waves of tiles, each costing its area and its loads."""
         load = min(config.rows, problem.m) + config.columns
         return ceil_div(_tiles(problem, config), problem.sms) * (config.rows * config.columns + 40 * load)
 
-    configs = [c for c in _family(problem.format, problem.epilogue) if c.columns % problem.column_multiple == 0]
+    configs = [c for c in _family(problem.formats, problem.epilogue) if c.columns % problem.column_multiple == 0]
     # The tallest tiles save reads of the weights where there are few rows. With many, their slower stores count more.
-    tallest = problem.m + SLAB_ROWS - 1 if problem.m <= 1024 else 192
+    tallest = problem.m + WGMMA_M - 1 if problem.m <= 1024 else 192
     configs = [config for config in configs if config.rows <= tallest] or configs
     for config in sorted(configs, key=promise)[:shortlist]:
-        yield from _at_each_depth(problem, config, (1, 1, 1))
-        if problem.may_pair and problem.m > config.rows:
-            yield from _at_each_depth(problem, config, (2, 1, 1))
-        if problem.may_pair and problem.n > config.columns and problem.m > min(problem.n, 1024):  # Or `a` is small.
-            yield from _at_each_depth(problem, config, (1, 2, 1))
+        yield from _at_each_depth(problem, config, tactic.ONE_CTA)
+        if problem.may_multicast and problem.m > config.rows:
+            yield from _at_each_depth(problem, config, ClusterShape(m=2))
+        if (
+            problem.may_multicast and problem.n > config.columns and problem.m > min(problem.n, 1024)
+        ):  # Or `a` is small.
+            yield from _at_each_depth(problem, config, ClusterShape(n=2))
 
 
-def _at_each_depth(problem: Problem, config: WideConfig, team: tuple[int, int, int]) -> Iterator[Tactic]:
+def _at_each_depth(problem: Problem, config: StandardConfig, cluster: ClusterShape) -> Iterator[Tactic]:
     """With all the stages that fit, with just those that hold `a`, and with room for the next launch beside it."""
-    yield tactic.persistent(problem, config, team)
+    yield tactic.persistent(problem, config, cluster)
     if 4 <= problem.k_blocks < config.max_stages:
-        option = tactic.persistent(problem, config, team, config.fixed_bytes + problem.k_blocks * config.stage_bytes)
+        option = tactic.persistent(problem, config, cluster, config.fixed_bytes + problem.k_blocks * config.stage_bytes)
         if option.uses_of_a > 1:
             yield option
     if config.warpgroups == 1 and config.fixed_bytes + 4 * config.stage_bytes <= params.HALF_SHARED_BYTES:
-        yield tactic.persistent(problem, config, team, params.HALF_SHARED_BYTES)
+        yield tactic.persistent(problem, config, cluster, params.HALF_SHARED_BYTES)
 
 
 @cache
-def _family(operands: Format, epilogue: Epilogue) -> list[WideConfig]:
-    return [config for config in WIDE if (config.format, config.epilogue) == (operands, epilogue)]
+def _family(formats: Formats, epilogue: Epilogue) -> list[StandardConfig]:
+    return [config for config in STANDARD if (config.formats, config.epilogue) == (formats, epilogue)]
 
 
-def _tiles(problem: Problem, config: ThinConfig | WideConfig) -> int:
+def _tiles(problem: Problem, config: GemmConfig) -> int:
     return problem.batches * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)

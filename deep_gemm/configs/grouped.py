@@ -2,65 +2,57 @@
 
 from __future__ import annotations
 
-from deep_gemm.configs import params, tactic
+from collections.abc import Sequence
+from typing import TypeVar
+
+from deep_gemm.configs import params, schedulers, tactic
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.formats import BF16, BF16_NN, BF16_TN, FP8, FP8_PER_COLUMN
+from deep_gemm.configs.epilogues import DIRECT, GATED, STAGED_16, STAGED_32, UNGATED
+from deep_gemm.configs.formats import BF16, BF16_NN, BF16_TN, FP8, FP8_PER_ROW
+from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.problem import Problem
-from deep_gemm.configs.tactic import Tactic
-from deep_gemm.configs.wide import WideConfig, tiles
-from deep_gemm.jit.layout import INT32, INT64, POINTER, TENSOR_MAP, Struct
-from deep_gemm.jit.spec import KernelSpec
+from deep_gemm.configs.standard import tiles
+from deep_gemm.configs.swap_ab import SwapAbConfig
+from deep_gemm.configs.tactic import ClusterShape, Tactic
+
+Config = TypeVar("Config", bound=GemmConfig)
+
+_BY_ROWS, _BY_K = schedulers.M_GROUPED, schedulers.K_GROUPED
 
 M_GROUPED = (
-    *tiles(FP8, "packed", {64: (64, 128), 128: (128,), 192: (128,), 256: (128,)}, "m_grouped"),
-    *tiles(FP8, "general", {64: (64,), 128: (128,)}, "m_grouped"),
-    *tiles(FP8, "swiglu", {64: (256,), 128: (256,)}, "m_grouped"),
-    *tiles(BF16, "packed", {64: (128,), 128: (256,), 256: (128,)}, "m_grouped"),
-    *tiles(BF16_NN, "packed", {64: (128,), 128: (256,)}, "m_grouped"),
-    *tiles(BF16, "general", {128: (128,)}, "m_grouped"),
-    *tiles(BF16_NN, "general", {128: (128,)}, "m_grouped"),
+    *tiles(FP8, STAGED_16, {64: (64, 128), 128: (128,), 192: (128,), 256: (128,)}, _BY_ROWS),
+    *tiles(FP8, STAGED_32, {64: (64,), 128: (128,)}, _BY_ROWS),
+    *tiles(FP8, GATED, {64: (256,), 128: (256,)}, _BY_ROWS),
+    *tiles(FP8, UNGATED, {64: (128,), 192: (128,)}, _BY_ROWS),
+    *tiles(FP8_PER_ROW, STAGED_16, {64: (64,), 128: (128,)}, _BY_ROWS),
+    *tiles(FP8_PER_ROW, STAGED_32, {64: (64,), 128: (128,)}, _BY_ROWS),
+    *tiles(BF16, STAGED_16, {64: (128,), 128: (256,), 256: (128,)}, _BY_ROWS),
+    *tiles(BF16_NN, STAGED_16, {64: (128,), 128: (256,)}, _BY_ROWS),
+    *tiles(BF16, STAGED_32, {128: (128,)}, _BY_ROWS),
+    *tiles(BF16_NN, STAGED_32, {128: (128,)}, _BY_ROWS),
 )
+SWAP_AB = tuple(SwapAbConfig(rows, 128, FP8, DIRECT, _BY_ROWS, gathers=True) for rows in (16, 32))
 K_GROUPED = (
-    *tiles(FP8_PER_COLUMN, "packed", {192: (128,)}, "k_grouped"),
-    *tiles(FP8_PER_COLUMN, "general", {192: (128,)}, "k_grouped"),
-    *tiles(BF16_TN, "packed", {128: (256,)}, "k_grouped"),
-    *tiles(BF16_TN, "general", {128: (256,)}, "k_grouped"),
+    *tiles(FP8_PER_ROW, STAGED_16, {192: (128,)}, _BY_K),
+    *tiles(FP8_PER_ROW, STAGED_32, {192: (128,)}, _BY_K),
+    *tiles(BF16_TN, STAGED_16, {128: (256,)}, _BY_K),
+    *tiles(BF16_TN, STAGED_32, {128: (256,)}, _BY_K),
 )
 
 _STREAMING_OUTPUT_BYTES = 12 << 20  # A larger output would crowd evict-first weights out of L2 before their use.
 
-GROUP_MAPS = KernelSpec(
-    name="write_group_maps",
-    headers=("deep_gemm/gemm/group_maps.cuh",),
-    template="GroupMaps",
-    config=(),
-    params=Struct.of(
-        a=TENSOR_MAP,
-        b=TENSOR_MAP,
-        a_data=POINTER,
-        b_data=POINTER,
-        a_row_bytes=INT64,
-        b_row_bytes=INT64,
-        maps=POINTER,
-        layout=params.GROUP_LAYOUT,
-        m=INT32,
-        n=INT32,
-    ),
-    threads=32,
-)
+
+def suitable(configs: Sequence[Config], problem: Problem) -> list[Config]:
+    return [config for config in configs if (config.formats, config.epilogue) == (problem.formats, problem.epilogue)]
 
 
-def suitable(configs: tuple[WideConfig, ...], problem: Problem) -> list[WideConfig]:
-    return [config for config in configs if (config.format, config.epilogue) == (problem.format, problem.epilogue)]
-
-
-def m_grouped_tactic(config: WideConfig, sms: int, along_n: int, stream_b: bool) -> Tactic:
+def m_grouped_tactic(config: GemmConfig, sms: int, multicast: bool, stream_b: bool) -> Tactic:
     """A tile's rows come in at most four boxes, of which the dead ones stay out."""
-    shared_bytes = config.fixed_bytes + config.max_stages * config.stage_bytes
-    grid, box_rows = (sms // along_n * along_n,), config.rows // 4 if config.rows <= 128 else params.SLAB_ROWS
-    return Tactic(
-        config, grid, config.max_stages, shared_bytes, box_rows, 1, along_n, band_rows=1024, stream_b=stream_b
-    )
+    room, cluster = params.HALF_SHARED_BYTES if config.swap_ab else params.SHARED_BYTES, ClusterShape(n=1 + multicast)
+    stages = min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages)
+    box_rows = config.rows // 4 if config.rows <= 128 else params.WGMMA_M
+    shared_bytes = config.fixed_bytes + stages * config.stage_bytes
+    return Tactic(config, sms - sms % cluster.size, stages, shared_bytes, box_rows, cluster, 1024, stream_b)
 
 
 def expected_rows(kind: params.LayoutKind, groups: int, rows: int, alignment: int, hint: int) -> int:
@@ -70,21 +62,21 @@ def expected_rows(kind: params.LayoutKind, groups: int, rows: int, alignment: in
     return max(ceil_div(rows, groups) - (alignment - 1) // 2, 1)  # Half a block of each group is padding.
 
 
-def choose_m_grouped(problem: Problem, columns: int = 0) -> Tactic:
-    """`problem.m` is a group's expected size, and `columns` fixes the tile's width. All give the same bits."""
-    options = [config for config in suitable(M_GROUPED, problem) if columns in (0, config.columns)]
+def choose_m_grouped(problem: Problem, signal_columns: int = 0) -> Tactic:
+    """`signal_columns` fixes the tile's width. Every choice gives the same bits."""
+    options = [config for config in suitable(M_GROUPED, problem) if signal_columns in (0, config.columns)]
     rows, few_tiles = _tile_rows(problem), problem.batches * ceil_div(problem.n, 128) < 3 * problem.sms
     config = min(options, key=lambda config: (abs(config.rows - rows), config.columns * (1 if few_tiles else -1)))
-    along_n = 2 if config.rows > 64 and problem.may_pair and ceil_div(problem.n, config.columns) % 2 == 0 else 1
+    multicast = config.rows > 64 and problem.may_multicast and ceil_div(problem.n, config.columns) % 2 == 0
     stream_b = problem.m <= config.rows and 2 * problem.batches * problem.m * problem.n <= _STREAMING_OUTPUT_BYTES
-    return m_grouped_tactic(config, problem.sms, along_n, stream_b)
+    return m_grouped_tactic(config, problem.sms, multicast, stream_b)
 
 
 def _tile_rows(problem: Problem) -> int:
     """A tile that holds a whole group reads its weights once. Big groups take the tile with the best main loop."""
     if problem.m <= 100:
         return 64 if problem.m <= 48 else 128
-    if problem.format.dtype == "bf16":
+    if not problem.formats.scaled:
         return 256 if problem.m <= 320 else 128
     # With a long K, the tiles of one group drift so far apart that each reads the weights from memory.
     return 256 if problem.m <= (320 if problem.k_blocks >= 32 else 224) else 192
@@ -92,5 +84,5 @@ def _tile_rows(problem: Problem) -> int:
 
 def choose_k_grouped(problem: Problem) -> Tactic:
     (config,) = suitable(K_GROUPED, problem)
-    paired = problem.may_pair and ceil_div(problem.n, config.columns) % 2 == 0
-    return tactic.persistent(problem, config, (1, 1 + paired, 1))
+    multicast = problem.may_multicast and ceil_div(problem.n, config.columns) % 2 == 0
+    return tactic.persistent(problem, config, ClusterShape(n=1 + multicast))

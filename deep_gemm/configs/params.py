@@ -1,71 +1,76 @@
-"""The parameter structs that the GEMM kernels share, field for field as in the headers."""
+"""Constants of the hardware, and the parameter structs that several kernels share."""
 
 from __future__ import annotations
 
 from enum import IntEnum
+from typing import NamedTuple
 
-from deep_gemm.jit.layout import FLOAT32, INT32, INT64, POINTER, TENSOR_MAP, Struct
+from deep_gemm.configs.launch import Arg, Size, Values, View, times
+from deep_gemm.jit.layout import INT32, INT64, POINTER, Enum, Struct
 
 BLOCK = 128  # Values of K that share a scale, and rows of `b` that do.
-SLAB_ROWS = 64  # Rows of one MMA.
+WGMMA_M = 64
 WARP_ROWS = 16
 SHARED_BYTES = 232448  # The most that one CTA may have.
 HALF_SHARED_BYTES = 115712  # The most that lets a second CTA sit beside it.
 THIRD_SHARED_BYTES = 76800
 MAX_STAGES = 16
-MAX_PARTS = 8  # Of K: the largest portable cluster.
+MAX_CLUSTER = 8  # The largest portable one.
+
+
+class Dtype(IntEnum):
+    """Members have torch's names."""
+
+    BFLOAT16 = 0
+    FLOAT16 = 1
+    FLOAT32 = 2
+    FLOAT8_E8M0FNU = 3
 
 
 class LayoutKind(IntEnum):
-    """`GroupLayout::Kind`."""
-
     ROW_IDS = 0
     ENDS = 1
     COUNTS = 2
     SIZES = 3
 
 
-class Route(IntEnum):
-    """`Output::Route`."""
+class GroupLayout(NamedTuple):
+    """A tensor on the GPU that divides a dimension into groups: see `schedulers/extents.cuh`."""
 
-    BY_THREADS = 0
-    TMA_STORE = 1
-    TMA_ADD = 2
+    values: Arg
+    kind: LayoutKind
+    groups: Size
+    limit: Size  # The length of that dimension.
+    alignment: Size
 
 
-_SCALES = Struct.of(data=POINTER, row_stride=INT64, block_stride=INT64, batch_stride=INT64)
-_MATRIX = Struct.of(data=POINTER, row_bytes=INT64, batch_bytes=INT64, dtype=INT32)
+GROUP_LAYOUT = Struct.of(values=POINTER, kind=Enum(LayoutKind), groups=INT32, limit=INT32, alignment=INT32)
+SCALES = Struct.of(data=POINTER, row_bytes=INT64, block_bytes=INT64, batch_bytes=INT64, dtype=Enum(Dtype))
+MATRIX = Struct.of(data=POINTER, row_bytes=INT64, batch_bytes=INT64, dtype=Enum(Dtype))
 
-OPERANDS = Struct.of(
-    a=TENSOR_MAP,
-    b=TENSOR_MAP,
-    scale_a=_SCALES,
-    scale_b=_SCALES,
-    head_start=Struct.of(b=POINTER, row_stride=INT64, batch_stride=INT64, row_bytes=INT32, bytes=INT32),
-    m=INT32,
-    n=INT32,
-    k_blocks=INT32,
-    stages=INT32,
-    stream_b=INT32,
-)
-OUTPUT = Struct.of(
-    map=TENSOR_MAP,
-    d=_MATRIX,
-    c=_MATRIX,
-    bias=_MATRIX,
-    scale_d=_SCALES,
-    signal=POINTER,
-    signals_per_batch=INT32,
-    columns=INT32,
-    alpha=FLOAT32,
-    route=INT32,
-    has_map=INT32,
-    heads=Struct.of(width=INT32, right=INT32, gap=INT32),
-)
-TEAMWORK = Struct.of(along_m=INT32, along_n=INT32, along_k=INT32)
-GROUP_LAYOUT = Struct.of(values=POINTER, kind=INT32, groups=INT32, limit=INT32, alignment=INT32)
+
+def byte_strides(x: View) -> tuple[Size, Size, Size]:
+    """Those of batch, rows and columns. A lone matrix is a batch of one."""
+    batch, row, column = (times(stride, x.itemsize) for stride in (0, *x.strides)[-3:])
+    return batch, row, column
+
+
+def scales_values(x: View | None) -> Values:
+    if x is None:
+        return {}
+    batch, row, block = byte_strides(x)
+    dtype = Dtype[x.dtype.upper()]
+    return {"data": x.address, "row_bytes": row, "block_bytes": block, "batch_bytes": batch, "dtype": dtype}
+
+
+def matrix_values(x: View | None) -> Values:
+    if x is None:
+        return {}
+    batch, row, _ = byte_strides(x)
+    dtype = {"dtype": Dtype[x.dtype.upper()]} if x.itemsize > 1 else {}  # An epilogue that writes FP8 knows so.
+    return {"data": x.address, "row_bytes": row, "batch_bytes": batch, **dtype}
 
 
 def cluster_sum_bytes(tile_elements: int) -> int:
     """The size of `ClusterSum::Shared`."""
-    return 4 * tile_elements + (MAX_PARTS - 1) * 512 + 16
+    return 4 * tile_elements + (MAX_CLUSTER - 1) * 512 + 16

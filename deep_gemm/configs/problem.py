@@ -4,37 +4,57 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from deep_gemm.configs import formats
+from deep_gemm.configs import epilogues
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.params import SLAB_ROWS
-from deep_gemm.configs.wide import Epilogue
+from deep_gemm.configs.formats import FP8, Formats
+from deep_gemm.configs.gemm import Gemm, KGroups, LinearOutput, batches
+from deep_gemm.configs.launch import Limits
+from deep_gemm.configs.params import WGMMA_M
 
 
 class Problem(NamedTuple):
-    m: int
+    m: int  # The most rows or, with groups of rows, those expected in one.
     n: int
     k: int
     batches: int = 1  # Or groups.
-    format: formats.Format = formats.FP8
-    epilogue: Epilogue = "packed"  # What the output needs, unless K is divided.
-    sms: int = 132
-    all_sms: bool = True  # False under a budget: no more CTAs than `sms` may then exist.
-    may_split_k: bool = True  # False if a row's bits must not depend on M.
+    formats: Formats = FP8
+    epilogue: epilogues.Epilogue = epilogues.STAGED_16  # What the output needs of the standard kernel.
+    limits: Limits = Limits()
     column_multiple: int = 16  # Of a tile's width.
+
+    @classmethod
+    def of(cls, gemm: Gemm, m: int, limits: Limits) -> Problem:
+        count = batches(gemm.output.d if isinstance(gemm.groups, KGroups) else gemm.b.data)
+        has_gaps = isinstance(gemm.output, LinearOutput) and gemm.output.head_gaps.width > 0
+        epilogue = epilogues.for_output(gemm.output)
+        return cls(m, gemm.n, gemm.k, count, gemm.formats, epilogue, limits, 64 if has_gaps else 16)
+
+    @property
+    def sms(self) -> int:
+        return self.limits.sms
 
     @property
     def k_blocks(self) -> int:
-        return ceil_div(self.k, self.format.block_k)
+        return ceil_div(self.k, self.formats.a.block_k)
 
     @property
-    def may_pair(self) -> bool:
-        """Whether two CTAs may share loads. With a scale for each column, L2 is so idle that it only slows them."""
-        return self.sms > 1 and self.format.scale_columns != 1
+    def is_linear(self) -> bool:
+        return isinstance(self.epilogue, epilogues.Linear)
+
+    @property
+    def may_split_k(self) -> bool:
+        """A split makes a row's bits depend on M, which those of BF16 never may."""
+        return self.formats == FP8 and not self.limits.batch_invariant
+
+    @property
+    def may_multicast(self) -> bool:
+        """With a scale for each column, L2 is so idle that multicast only slows the pair."""
+        return min(self.sms, self.limits.max_cluster) > 1 and not self.formats.scale_for_each_column
 
 
 def bucket(m: int) -> int:
     """The largest M that shares its plan with `m`."""
     if m <= 512:
         return 8 if m <= 8 else (m + 15) & -16
-    step = max(32 if m <= 1024 else SLAB_ROWS, 1 << (m - 1).bit_length() >> 6)
+    step = max(32 if m <= 1024 else WGMMA_M, 1 << (m - 1).bit_length() >> 6)
     return (m + step - 1) & -step

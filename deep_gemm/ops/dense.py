@@ -10,12 +10,12 @@ from torch.autograd.graph import increment_version
 
 from deep_gemm import jit
 from deep_gemm.configs import catalog, dense
-from deep_gemm.configs.problem import bucket
+from deep_gemm.configs.problem import Problem, bucket
 from deep_gemm.ops import arguments
 from deep_gemm.ops.arguments import Epilogue, Operand, Pair, Recipe
 from deep_gemm.ops.checks import OUTPUT_DTYPES, Checker
 from deep_gemm.ops.gemm import Gemm, signature
-from deep_gemm.ops.gemm_plan import is_unbuilt, plan_gemm, remember
+from deep_gemm.ops.gemm_plan import describe, is_unbuilt, plan_gemm, remember
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import dense as reference
 from deep_gemm.runtime import device, settings
@@ -149,12 +149,13 @@ def _plan_or_run(gemm: Gemm, alpha: float, blocks: Sequence[int], op: str) -> Pl
         _gemm.eager(*ready, alpha, blocks, op)
         return None
 
-    problem = gemm.problem(bucket(len(gemm.d)), blocks)
+    described = describe(gemm, blocks)
+    problem = Problem.of(described, bucket(len(gemm.d)), gemm.limits())
     tactic = dense.choose(problem)
-    weight_gradient = problem.format.scale_columns == 1 or problem.format.transposed_a  # There M never changes.
+    weight_gradient = problem.formats.scale_for_each_column or problem.formats.a.transposed  # There M never changes.
     if is_unbuilt(tactic) and not weight_gradient:
         jit.compile_in_background(lambda: catalog.specs_for_any_m(problem, _WARM_UP_ROWS))
-    return plan_gemm(gemm, tactic)
+    return plan_gemm(gemm, described, tactic)
 
 
 def _check(gemm: Gemm, blocks: Sequence[int], op: str) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from deep_gemm.configs import dense, tactic
 from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.gemm import HeadGaps
+from deep_gemm.configs.problem import Problem
 from deep_gemm.errors import InputError
 from deep_gemm.ops import arguments, cublaslt, gemm_plan
 from deep_gemm.ops.arguments import Epilogue, Operand, Pair, Recipe, plain
@@ -136,7 +138,7 @@ def _einsum(
         (*blocks,),
         check=check,
         reference=lambda: _each_batch(gemm, alpha, blocks),
-        plan=lambda ready: gemm_plan.plan_gemm(ready, dense.choose(ready.problem(ready.d.shape[1], blocks))),
+        plan=lambda ready: gemm_plan.plan_dense(ready, blocks),
         alpha=alpha,
     )
 
@@ -158,7 +160,10 @@ def _sum_over_batch(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None, alpha: fl
         return x.reshape(runs, per_run, *x.shape[1:]).transpose(1, 2).flatten(2)
 
     def plan(ready: Gemm) -> Plan:
-        return gemm_plan.plan_gemm(ready, tactic.persistent(ready.problem(m, ()), dense.BATCH_SUM))
+        described = gemm_plan.describe(ready, ())
+        return gemm_plan.plan_gemm(
+            ready, described, tactic.persistent(Problem.of(described, m, ready.limits()), dense.BATCH_SUM)
+        )
 
     gemm = Gemm(folded(a), None, folded(b), None, a.new_empty(runs, m, n, dtype=torch.float32))
     gemm_plan.run(
@@ -207,10 +212,7 @@ def _skip_head_mid(
             target[..., :left], target[..., left + mid :] = product[..., :left], product[..., left:]
 
     def plan(ready: Gemm) -> Plan:
-        gaps = {"output.heads.width": left + right, "output.heads.right": right, "output.heads.gap": mid}
-        return gemm_plan.plan_gemm(
-            ready, dense.choose(ready.problem(len(a), blocks)._replace(column_multiple=64)), gaps
-        )
+        return gemm_plan.plan_dense(ready, blocks, head_gaps=HeadGaps(left + right, right, mid))
 
     if left % 64 or right % 64 or mid % 8 or left == 0:  # A stored box would straddle a gap.
         check()

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deep_gemm.configs import formats
-from deep_gemm.configs.formats import Format
-from deep_gemm.configs.params import Route
-from deep_gemm.configs.problem import Problem
+from deep_gemm.configs.formats import E4M3, Bf16, Formats
+from deep_gemm.configs.gemm import Store
+from deep_gemm.configs.launch import Limits
 from deep_gemm.ops import repack
 from deep_gemm.runtime import device, settings
 
@@ -42,35 +41,24 @@ class Gemm(NamedTuple):
         ready = Gemm(a, scale_a, b, scale_b, d, c, None if bias is None else bias.contiguous())
         return self if all(new is old for new, old in zip(ready, self, strict=True)) else ready
 
-    def format(self, blocks: Sequence[int]) -> Format:
+    def formats(self, blocks: Sequence[int]) -> Formats:
         """`blocks` are the recipe's, as `arguments.blocks_of` gives them."""
         if self.scale_a is None:
-            return formats.BF16._replace(transposed_a=not fits_tma(self.a), transposed_b=not fits_tma(self.b))
-        return Format("fp8", blocks[2], blocks[3])
+            return Formats(Bf16(not fits_tma(self.a)), Bf16(not fits_tma(self.b)))
+        return Formats(E4M3(*blocks[:2]), E4M3(*blocks[2:]))
 
-    def route(self) -> Route:
+    def limits(self) -> Limits:
+        sms = device.sm_budget(self.d.get_device())
+        return Limits(sms, sms == device.sm_count(self.d.get_device()), batch_invariant=settings.batch_invariant())
+
+    def route(self) -> Store:
         """The fastest way for staged rows to reach `d`."""
         d, c = self.d, self.c
         if not fits_tma(d) or d.shape[-1] * d.element_size() % 16:
-            return Route.BY_THREADS
+            return Store.BY_THREADS
         if c is None:
-            return Route.TMA_STORE
-        return Route.TMA_ADD if d.dtype == torch.float32 and c.data_ptr() == d.data_ptr() else Route.BY_THREADS
-
-    def problem(self, m: int, blocks: Sequence[int]) -> Problem:
-        index, operands = self.d.get_device(), self.format(blocks)
-        sms, packed = device.sm_budget(index), self.d.element_size() == 2 and self.route() == Route.TMA_STORE
-        return Problem(
-            m,
-            self.b.shape[-2],
-            self.b.shape[-1],
-            batches=self.b.shape[:-2].numel(),
-            format=operands,
-            epilogue="swiglu" if self.d.element_size() == 1 else "packed" if packed else "general",
-            sms=sms,
-            all_sms=sms == device.sm_count(index),
-            may_split_k=operands == formats.FP8 and not settings.batch_invariant(),
-        )
+            return Store.TMA_STORE
+        return Store.TMA_ADD if d.dtype == torch.float32 and c.data_ptr() == d.data_ptr() else Store.BY_THREADS
 
     def signature(self) -> Hashable:
         """Equal for calls that pass the same checks and can share a plan."""

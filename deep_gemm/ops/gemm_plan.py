@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from deep_gemm import jit
-from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.params import SLAB_ROWS, WARP_ROWS, Route
+from deep_gemm.configs import dense
+from deep_gemm.configs import gemm as configs
+from deep_gemm.configs.launch import Arg, View
+from deep_gemm.configs.problem import Problem
 from deep_gemm.configs.tactic import Tactic
-from deep_gemm.configs.wide import WideConfig
 from deep_gemm.ops.gemm import Gemm
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.positional import Arg, Plan, TensorMap, make_plan
-
-Values = Mapping[str, int | float | Arg | TensorMap]
+from deep_gemm.runtime.plan import make_plan
+from deep_gemm.runtime.positional import Plan
 
 # What every GEMM's plan takes at launch, in order. The last two mean what a scheduler or an epilogue wants them to.
-A, SCALE_A, B, SCALE_B, D, C, BIAS, ALPHA, M, SCALE_ROW_STRIDE, SCALE_BLOCK_STRIDE, LAYOUT, EXTRA = map(Arg, range(13))
+A, SCALE_A, B, SCALE_B, D, C, BIAS, ALPHA, M, SCALE_ROW_STRIDE, SCALE_BLOCK_STRIDE, LAYOUT, EXTRA = (
+    Arg(str(i)) for i in range(13)
+)
 
-_DTYPES: dict[torch.dtype, tuple[int, Literal["uint8", "bfloat16", "float16", "float32"]]] = {
-    torch.bfloat16: (0, "bfloat16"),
-    torch.float16: (1, "float16"),
-    torch.float32: (2, "float32"),
-    torch.float8_e4m3fn: (0, "uint8"),  # An epilogue that writes FP8 knows so.
-}
 _MAX_PLANS = 8192
 
 _plans = settings.plan_cache()
@@ -87,115 +81,26 @@ def is_unbuilt(tactic: Tactic) -> bool:
     return first_use and jit.find(tactic.config.spec) is None
 
 
-def plan_gemm(gemm: Gemm, tactic: Tactic, more: Values | None = None) -> Plan:
-    """The plan serves any M that the tactic's grid covers, and scales of `a` at any strides."""
-    _, scale_a, b, scale_b, d, c, bias = gemm
-    config, (n, k) = tactic.config, b.shape[-2:]
-    values: dict[str, int | float | Arg | TensorMap] = {
-        **operand_maps("operands.", gemm, tactic),
-        **scale_values("operands.scale_a", scale_a, SCALE_A),
-        **scale_values("operands.scale_b", scale_b, SCALE_B),
-        "operands.scale_a.row_stride": SCALE_ROW_STRIDE,
-        "operands.scale_a.block_stride": SCALE_BLOCK_STRIDE,
-        "operands.m": M,
-        "operands.n": n,
-        "operands.k_blocks": ceil_div(k, config.format.block_k),
-        "operands.stages": tactic.stages,
-        "operands.head_start.b": B,
-        "operands.head_start.row_stride": b.stride(-2) * b.element_size(),
-        "operands.head_start.batch_stride": _batch_stride(b) * b.element_size(),
-        "operands.head_start.row_bytes": k * b.element_size(),
-        "operands.head_start.bytes": tactic.head_start_blocks * config.format.row_bytes,
-        "operands.stream_b": tactic.stream_b,
-        "output.columns": n,
-        "output.alpha": ALPHA,
-        "output.route": gemm.route(),
-        **_matrix("output.d", d, D),
-        **_matrix("output.c", c, C),
-        **_matrix("output.bias", None if bias is None else bias[None], BIAS),
-        **(_wide_values(gemm, tactic, config) if isinstance(config, WideConfig) else {"parts": tactic.along_k}),
-        **(more or {}),
-    }
-    if os.environ.get("DG_PRINT_CONFIGS") == "1" or os.environ.get("DG_JIT_DEBUG") == "1":
-        print(f"deep_gemm: M={d.shape[-2]} N={n} K={k}: {tactic}")
-    grid, shared_bytes = tactic.grid, tactic.shared_bytes
-    return make_plan(config.spec, d.get_device(), values, grid=grid, shared_bytes=shared_bytes, cluster=tactic.cluster)
+def view(x: Tensor, address: Arg) -> View:
+    return View(address, str(x.dtype).removeprefix("torch."), tuple(x.shape), x.stride())
 
 
-def operand_maps(prefix: str, gemm: Gemm, tactic: Tactic) -> Values:
-    """The maps count bytes along their first dimension, whatever the dtype."""
-    operands = tactic.config.format
-
-    def tensor_map(x: Tensor, address: Arg, rows: Arg | int, box_rows: int, transposed: bool, fetch: int) -> TensorMap:
-        row_bytes, k = operands.row_bytes, x.shape[-1]
-        sizes: tuple[Arg | int, Arg | int] = k * x.element_size(), rows
-        if transposed:
-            x, sizes, box_rows = x.mT, (rows._replace(times=2) if isinstance(rows, Arg) else 2 * rows, k), SLAB_ROWS
-        return TensorMap("uint8", address, *_geometry(x, *sizes), (row_bytes, box_rows, 1), row_bytes, fetch)
-
-    return {
-        f"{prefix}a": tensor_map(gemm.a, A, M, tactic.box_rows, operands.transposed_a, 256),
-        f"{prefix}b": tensor_map(
-            gemm.b, B, gemm.b.shape[-2], tactic.box_columns, operands.transposed_b, operands.fetch_bytes_of_b
-        ),
-    }
+def describe(gemm: Gemm, blocks: Sequence[int], groups: Any = None, **extras: Any) -> configs.Gemm:
+    """M and the strides of the scales of `a` come at launch."""
+    a, scale_a, b, scale_b, d, c, bias = (x if x is None else view(x, Arg(str(i))) for i, x in enumerate(gemm))
+    assert a and b and d
+    a, d = (x._replace(shape=(*x.shape[:-2], M, x.shape[-1])) for x in (a, d))
+    scale_a = scale_a and scale_a._replace(strides=(*scale_a.strides[:-2], SCALE_ROW_STRIDE, SCALE_BLOCK_STRIDE))
+    formats = gemm.formats(blocks)
+    output: Any = configs.LinearOutput(d, gemm.route(), c, bias, ALPHA, **extras) if d.itemsize > 1 else None
+    operands = configs.Operand(formats.a, a, scale_a), configs.Operand(formats.b, b, scale_b)
+    return configs.Gemm(*operands, output or configs.ActivatedOutput(d, **extras), groups)
 
 
-def layout_values(path: str, kind: int, groups: int, limit: int, alignment: int) -> Values:
-    """A `GroupLayout` whose values come at launch."""
-    fields: Values = {"values": LAYOUT, "kind": kind, "groups": groups, "limit": limit, "alignment": alignment}
-    return {f"{path}.{name}": value for name, value in fields.items()}
+def plan_gemm(gemm: Gemm, described: configs.Gemm, tactic: Tactic) -> Plan:
+    return Plan(make_plan(tactic.launches(described), gemm.d.get_device(), settings.get_pdl()), True)
 
 
-def scale_values(path: str, x: Tensor | None, address: Arg) -> Values:
-    if x is None:
-        return {}
-    return {
-        f"{path}.data": address,
-        f"{path}.row_stride": x.stride(-2),
-        f"{path}.block_stride": x.stride(-1),
-        f"{path}.batch_stride": _batch_stride(x),
-    }
-
-
-def _wide_values(gemm: Gemm, tactic: Tactic, config: WideConfig) -> Values:
-    values: dict[str, int | float | Arg | TensorMap] = {
-        "team.along_m": tactic.along_m,
-        "team.along_n": tactic.along_n,
-        "team.along_k": tactic.along_k,
-        "box_rows": tactic.box_rows,
-        "box_columns": tactic.box_columns,
-        "tail_box_rows": tactic.tail_box_rows,
-        "band_tiles": ceil_div(tactic.band_rows, config.rows * tactic.along_m),
-    }
-    d, route, box_bytes = gemm.d, gemm.route(), config.store_box_bytes
-    if tactic.tail_box_rows:
-        values["tail"] = operand_maps("", gemm, tactic._replace(box_rows=tactic.tail_box_rows))["a"]
-    if config.scheduler == "dense":
-        values["scheduler.batches"] = d.shape[:-2].numel()
-    if route != Route.BY_THREADS and (config.epilogue, d.element_size()) in (("packed", 2), ("general", 4)):
-        box, swizzle = (box_bytes // d.element_size(), WARP_ROWS, 1), box_bytes if box_bytes in (64, 128) else 0
-        values["output.map"] = TensorMap(_DTYPES[d.dtype][1], D, *_geometry(d, d.shape[-1], M), box, swizzle)
-        values["output.has_map"] = True
-    return values
-
-
-def _geometry(x: Tensor, inner: int | Arg, rows: int | Arg) -> tuple[tuple[int | Arg, ...], tuple[int, ...]]:
-    """Sizes and strides in three dimensions: a lone matrix is a batch of one."""
-    row_bytes = x.stride(-2) * x.element_size()
-    return (inner, rows, x.shape[:-2].numel()), (row_bytes, _batch_stride(x) * x.element_size() or row_bytes)
-
-
-def _matrix(path: str, x: Tensor | None, address: Arg) -> Values:
-    if x is None:
-        return {}
-    return {
-        f"{path}.data": address,
-        f"{path}.row_bytes": x.stride(-2) * x.element_size(),
-        f"{path}.batch_bytes": _batch_stride(x) * x.element_size(),
-        f"{path}.dtype": _DTYPES[x.dtype][0],
-    }
-
-
-def _batch_stride(x: Tensor) -> int:
-    return x.stride(0) if x.dim() == 3 else 0
+def plan_dense(gemm: Gemm, blocks: Sequence[int], **extras: Any) -> Plan:
+    described = describe(gemm, blocks, **extras)
+    return plan_gemm(gemm, described, dense.choose(Problem.of(described, gemm.d.shape[-2], gemm.limits())))

@@ -10,7 +10,9 @@ from torch import Tensor
 from deep_gemm.configs import grouped
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.formats import BF16
-from deep_gemm.configs.params import BLOCK, LayoutKind
+from deep_gemm.configs.gemm import KGroups
+from deep_gemm.configs.params import BLOCK, GroupLayout, LayoutKind
+from deep_gemm.configs.problem import Problem
 from deep_gemm.ops import arguments, gemm_plan, repack
 from deep_gemm.ops.arguments import Epilogue, Operand, Pair, Recipe, unpack
 from deep_gemm.ops.checks import MAX_SIZE, OUTPUT_DTYPES, Checker
@@ -18,7 +20,7 @@ from deep_gemm.ops.gemm import Gemm, aligned_copy, fits_tma
 from deep_gemm.ops.library import operator
 from deep_gemm.reference import k_grouped as reference
 from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.positional import Plan, make_plan
+from deep_gemm.runtime.positional import Plan
 
 _plans = settings.plan_cache()
 
@@ -110,7 +112,7 @@ def _k_grouped_gemm(
 ) -> None:
     gemm, slabs = Gemm(a, scale_a, b, scale_b, d, c), "_nt_" in op
     _check(gemm, layout, ks, blocks, slabs, prefix_sums, op)
-    on_gpu, block_k = device.runs_kernels(op, d.device), blocks[1] if blocks else BF16.block_k
+    on_gpu, block_k = device.runs_kernels(op, d.device), blocks[1] if blocks else BF16.a.block_k
     if d.numel() == 0:
         return
     if not on_gpu:
@@ -147,30 +149,11 @@ def _as_one_product(gemm: Gemm, layout: Tensor, block_k: int, slabs: bool, prefi
 
 
 def _plan(gemm: Gemm, groups: tuple[int, int, int, int], k_blocks: int, block_k: int, own_maps: bool) -> list[Plan]:
-    count, m, n = gemm.d.shape
-    tactic = grouped.choose_k_grouped(gemm.problem(m, (1, BLOCK, 1, BLOCK))._replace(batches=count))
-    scheduler = {
-        **gemm_plan.layout_values("scheduler.layout", *groups),
-        "scheduler.maps": gemm_plan.EXTRA,
-        "scheduler.block_k": block_k,
-        "operands.k_blocks": k_blocks,
-    }
-    multiply = gemm_plan.plan_gemm(gemm, tactic, scheduler)
-    if not own_maps:
-        return [multiply]
-    transposed = tactic.config.format.transposed_a
-    values: gemm_plan.Values = {
-        **gemm_plan.operand_maps("", gemm, tactic),
-        **gemm_plan.layout_values("layout", *groups),
-        "a_data": gemm_plan.A,
-        "b_data": gemm_plan.B,
-        "a_row_bytes": 2 * gemm.a.stride(1) if transposed else 0,
-        "b_row_bytes": 2 * gemm.b.stride(1) if transposed else 0,
-        "maps": gemm_plan.EXTRA,
-        "m": m,
-        "n": n,
-    }
-    return [make_plan(grouped.GROUP_MAPS, gemm.d.get_device(), values, grid=(count,)), multiply]
+    layout = GroupLayout(gemm_plan.LAYOUT, LayoutKind(groups[0]), *groups[1:])
+    k_groups = KGroups(layout, block_k, k_blocks, gemm_plan.EXTRA if own_maps else None)
+    described = gemm_plan.describe(gemm, (1, BLOCK, 1, BLOCK), k_groups)
+    tactic = grouped.choose_k_grouped(Problem.of(described, gemm.d.shape[1], gemm.limits()))
+    return [gemm_plan.plan_gemm(gemm, described, tactic)]
 
 
 def _check(

@@ -11,7 +11,9 @@ from torch import Tensor
 from deep_gemm import jit
 from deep_gemm.configs import grouped
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.params import SLAB_ROWS, LayoutKind
+from deep_gemm.configs.gemm import RowGroups
+from deep_gemm.configs.params import WGMMA_M, GroupLayout, LayoutKind
+from deep_gemm.configs.problem import Problem
 from deep_gemm.ops import arguments, gemm_plan
 from deep_gemm.ops.arguments import DEFAULT_BLOCKS, Epilogue, Operand, Pair, Recipe, blocks_of, unpack
 from deep_gemm.ops.checks import Checker
@@ -122,7 +124,7 @@ def m_grouped_fp8_gemm_nt_masked(
     call(
         op, unpack(op, "a", a), unpack(op, "b", b), d, masked_m, grouping, blocks, epilogue, signal if columns else None
     )
-    return (SLAB_ROWS, ceil_div(d.shape[-1], columns)) if enable_overlap else None
+    return (WGMMA_M, ceil_div(d.shape[-1], columns)) if enable_overlap else None
 
 
 RAGGED = Grouping(LayoutKind.ENDS.value, alignment=1)
@@ -179,8 +181,7 @@ def _m_grouped_gemm(
     gemm, how = Gemm(a, scale_a, b, scale_b, d), Grouping(grouping[0], grouping[1] or settings.alignment, *grouping[2:])
 
     def plan_with_signal(ready: Gemm) -> Plan:
-        slabs = ceil_div(d.shape[-2], SLAB_ROWS)
-        return plan(ready, blocks, how, {"output.signal": gemm_plan.EXTRA, "output.signals_per_batch": slabs})
+        return plan(ready, blocks, how, signal=None if signal is None else gemm_plan.EXTRA)
 
     gemm_plan.run(
         op,
@@ -196,15 +197,17 @@ def _m_grouped_gemm(
     )
 
 
-def plan(gemm: Gemm, blocks: Sequence[int], how: Grouping, more: gemm_plan.Values) -> Plan:
+def plan(gemm: Gemm, blocks: Sequence[int], how: Grouping, **extras: object) -> Plan:
     groups, rows = len(gemm.b), gemm.d.shape[-2]
     expected = grouped.expected_rows(LayoutKind(how.kind), groups, rows, how.alignment, how.expected_m)
-    problem = gemm.problem(expected, blocks)
+    layout = GroupLayout(gemm_plan.LAYOUT, LayoutKind(how.kind), groups, rows, how.alignment)
+    zero_padding = bool(how.zero_padding) or how.kind == LayoutKind.ROW_IDS
+    described = gemm_plan.describe(gemm, blocks, RowGroups(layout, zero_padding), **extras)
+    problem = Problem.of(described, expected, gemm.limits())
     tactic = grouped.choose_m_grouped(problem, how.signal_columns)
     if gemm_plan.is_unbuilt(tactic):
         jit.compile_in_background(lambda: [config.spec for config in grouped.suitable(grouped.M_GROUPED, problem)])
-    layout = gemm_plan.layout_values("scheduler.layout", how.kind, groups, rows, how.alignment)
-    return gemm_plan.plan_gemm(gemm, tactic, {**layout, "scheduler.zero_padding": how.zero_padding, **more})
+    return gemm_plan.plan_gemm(gemm, described, tactic)
 
 
 def _run_reference(gemm: Gemm, layout: Tensor, signal: Tensor | None, alpha: float, how: Grouping) -> None:
@@ -215,7 +218,7 @@ def _run_reference(gemm: Gemm, layout: Tensor, signal: Tensor | None, alpha: flo
         run = reference.row_ids if how.kind == LayoutKind.ROW_IDS else reference.prefix_sums
         run(a, scale_a, b, scale_b, d, layout, how.alignment, bool(how.zero_padding), alpha)
     if signal is not None:
-        live = (torch.arange(0, d.shape[1], SLAB_ROWS, device=d.device) < layout[:, None]).flatten()
+        live = (torch.arange(0, d.shape[1], WGMMA_M, device=d.device) < layout[:, None]).flatten()
         signal.view(-1)[: len(live)] += live * ceil_div(d.shape[2], how.signal_columns)
 
 
@@ -236,11 +239,11 @@ def _check(gemm: Gemm, layout: Tensor, signal: Tensor | None, blocks: Sequence[i
     check.output(gemm.d, (*a.shape[:-1], gemm.b.shape[1]))
     if signal is not None:
         check.tensor("`signal`", signal, (torch.int32,), None)
-        needed = len(a) * ceil_div(a.shape[1], SLAB_ROWS)
+        needed = len(a) * ceil_div(a.shape[1], WGMMA_M)
         if signal.numel() < needed or not signal.is_contiguous():
             raise check.fail(
                 f"`signal` has shape {tuple(signal.shape)} and strides {signal.stride()}, but needs {needed} "
-                f"contiguous entries: one for each {SLAB_ROWS} rows of each group"
+                f"contiguous entries: one for each {WGMMA_M} rows of each group"
             )
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from deep_gemm.configs import dense
 from deep_gemm.configs.params import BLOCK, LayoutKind
 from deep_gemm.ops import arguments, gemm_plan, m_grouped
 from deep_gemm.ops.arguments import DEFAULT_BLOCKS, Pair
@@ -69,10 +68,10 @@ def _swiglu_gemm(
     gemm = Gemm(a, scale_a, b, scale_b, d)
 
     def plan(ready: Gemm) -> Plan:
-        scales = gemm_plan.scale_values("output.scale_d", scale_d, gemm_plan.EXTRA)
+        scales = gemm_plan.view(scale_d, gemm_plan.EXTRA)
         if layout is not None:
-            return m_grouped.plan(ready, DEFAULT_BLOCKS, Grouping(*grouping), scales)
-        return gemm_plan.plan_gemm(ready, dense.choose(ready.problem(len(a), DEFAULT_BLOCKS)), scales)
+            return m_grouped.plan(ready, DEFAULT_BLOCKS, Grouping(*grouping), scales=scales)
+        return gemm_plan.plan_dense(ready, DEFAULT_BLOCKS, scales=scales)
 
     gemm_plan.run(
         op,

@@ -24,6 +24,11 @@ __host__ __device__ constexpr int greatest_common_divisor(int x, int y) {
     return y ? greatest_common_divisor(y, x % y) : x;
 }
 
+// Rounds each sum on its own, so that every path to an output gives the same bits.
+DG_DEVICE float4 add_rounded(float4 x, float4 y) {
+    return {__fadd_rn(x.x, y.x), __fadd_rn(x.y, y.y), __fadd_rn(x.z, y.z), __fadd_rn(x.w, y.w)};
+}
+
 // Tells the compiler that all lanes hold the same value, which lets it live in a uniform register.
 template <class T>
 DG_DEVICE T uniform(T value) {
@@ -55,6 +60,14 @@ DG_DEVICE int warp_scan(int value, Combine combine) {
 
 DG_DEVICE int warp_running_sum(int value) {
     return warp_scan(value, [](int x, int y) { return x + y; });
+}
+
+// Lanes `distance` apart trade so that the lower ends with both their `x`, and the upper with both their `y`.
+DG_DEVICE void transpose_pair(float& x, float& y, int distance) {
+    const bool upper = lane_index() & distance;
+    const float received = __shfl_xor_sync(kAllLanes, upper ? x : y, distance);
+    x = upper ? received : x;
+    y = upper ? y : received;
 }
 
 // A grid may start while the one before it still runs. Until this returns, that grid's writes may be invisible and

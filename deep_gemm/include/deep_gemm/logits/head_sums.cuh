@@ -4,7 +4,7 @@
 // quad then forms (a + b) + (c + d). So a logit's bits do not depend on `kRows`, or on its place in a tile.
 #pragma once
 
-#include <deep_gemm/ptx/mma.cuh>
+#include <deep_gemm/ptx/wgmma.cuh>
 
 namespace deep_gemm::logits {
 

@@ -70,7 +70,7 @@ private:
         key_ring_.wait_until_empty(shared_.key_barriers);
         // The math warps may release a stage before its scales reach them. In the first lap nobody has read any.
         has_readers_ |= key_ring_.phase;
-        if (has_readers_) fence_before_copy_engine();
+        if (has_readers_) fence_proxy_async();
         if (cute::elect_one_sync()) {
             Barrier& full = shared_.key_barriers[stage].full;
             full.arrive_expecting(params_.source.box_keys() * (Config::kHeadDim + sizeof(float)));

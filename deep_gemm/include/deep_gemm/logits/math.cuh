@@ -57,7 +57,7 @@ private:
         for (; tile < end_tile; tile += kTeams) {
             const uint32_t stage = key_stage();
             Accumulator<S::kColumns> products;
-            products.pin();
+            products.fence_operand();
             cute::warpgroup_arrive();
             products.template multiply<Config::kHeadDim>(keys.plus_bytes(stage * sizeof(shared_.keys[0])), queries);
             cute::warpgroup_commit_batch();
@@ -72,7 +72,7 @@ private:
             for (int i = 0; i < Sums::kResults; ++i) scales[i] = shared_.scales[stage][key_ + 8 * i];
 
             cute::warpgroup_wait<0>();
-            products.pin();
+            products.fence_operand();
             release(shared_.key_barriers[stage]);
             sums.add_own_heads(products);
         }

@@ -5,11 +5,11 @@
 #pragma once
 
 #include <deep_gemm/ptx/copy.cuh>
-#include <deep_gemm/ptx/mma.cuh>
+#include <deep_gemm/ptx/wgmma.cuh>
 
 namespace deep_gemm::logits {
 
-constexpr int kTileKeys = kSlabRows;
+constexpr int kTileKeys = kWgmmaM;
 
 // The keys from `begin` up to `end`, of which key j belongs in column j - origin. An empty range is all zeros.
 struct Range {

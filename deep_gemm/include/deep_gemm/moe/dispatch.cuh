@@ -1,7 +1,7 @@
 // Routes the tokens, casts each to FP8 once, and copies it to its row of every expert that it chose.
 #pragma once
 
-#include <deep_gemm/quantize/block_scales.cuh>
+#include <deep_gemm/quantize/elements.cuh>
 #include <deep_gemm/moe/router.cuh>
 
 namespace deep_gemm::moe {

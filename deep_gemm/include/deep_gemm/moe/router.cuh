@@ -4,7 +4,7 @@
 // way CTAs need neither another launch nor a word from each other.
 #pragma once
 
-#include <deep_gemm/schedulers/extents.cuh>
+#include <deep_gemm/common.cuh>
 
 namespace deep_gemm::moe {
 

@@ -102,7 +102,7 @@ private:
             const Stage& stage = shared.stages()[ring.stage];
             ring.wait_until_full(shared.barriers);
             sums.add_slice(stage.a[team], half, stage.b[half], rows);
-            fence_before_copy_engine();
+            fence_proxy_async();
             __syncwarp();
             if (lane_index() == 0) shared.barriers[ring.stage].empty.arrive();
         }
@@ -142,7 +142,7 @@ private:
             return;
         }
         Total total(shared.inbox(params.stages), team, params.problem.parts.value);
-        total.push(sums);
+        total.template push<Sums::kFragments>([&](int i) { return sums.fragment(i); });
         total.for_each_sum(store_fragment);
     }
 };

@@ -5,7 +5,7 @@
 #pragma once
 
 #include <cute/arch/mma_sm80.hpp>
-#include <deep_gemm/epilogues/output.cuh>
+#include <deep_gemm/ptx/wgmma.cuh>
 
 namespace deep_gemm::prenorm {
 
@@ -69,7 +69,7 @@ template <int kRows, int kColumns>
 struct WarpSums {
     static constexpr int kRowGroups = kRows / 8, kColumnGroups = kColumns / 8;
     static constexpr int kSquares = kRowGroups / 2 * kColumnGroups;
-    static constexpr int kFragments = kSquares + ceil_div(kRowGroups, 4), kValues = 4 * kFragments;
+    static constexpr int kFragments = kSquares + ceil_div(kRowGroups, 4);
 
     float4 fragments[kFragments];
 

@@ -11,10 +11,10 @@ namespace deep_gemm {
 DG_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
 
 // A barrier by its address in the cluster's shared memory.
-struct PeerBarrier {
+struct RemoteBarrier {
     uint32_t address;
 
-    DG_DEVICE PeerBarrier plus_bytes(uint32_t bytes) const { return {address + bytes}; }
+    DG_DEVICE RemoteBarrier plus_bytes(uint32_t bytes) const { return {address + bytes}; }
 
     DG_DEVICE void arrive() const {
         asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
@@ -45,7 +45,7 @@ struct Barrier {
     }
 
     // The same barrier in any CTA of the cluster.
-    DG_DEVICE PeerBarrier twin(int rank) const {
+    DG_DEVICE RemoteBarrier remote(int rank) const {
         return {cute::set_block_rank(cute::cast_smem_ptr_to_uint(&state), rank)};
     }
 
@@ -53,23 +53,23 @@ struct Barrier {
     DG_DEVICE void hold_for_async_copies() { cutlass::arch::cpasync_barrier_arrive(&state); }
 };
 
-// Writers wait on `empty` and signal `full`; readers do the opposite.
+// Producers wait on `empty` and signal `full`; consumers do the opposite.
 struct StageBarriers {
     Barrier full, empty;
 
-    DG_DEVICE void init(int writers, int readers) {
-        full.init(writers);
-        empty.init(readers);
+    DG_DEVICE void init(int producers, int consumers) {
+        full.init(producers);
+        empty.init(consumers);
     }
 };
 
 // Warps 0 to 3 call this. The hardware initialises one barrier at a time, and a loop would take six times as long.
 template <int kStages>
-DG_DEVICE void init_ring(StageBarriers (&ring)[kStages], int warp, int writers, int readers) {
+DG_DEVICE void init_ring(StageBarriers (&ring)[kStages], int warp, int producers, int consumers) {
     if (!cute::elect_one_sync()) return;
 #pragma unroll
     for (int first = 0; first < kStages; first += 4)
-        if (first + 4 <= kStages || first + warp < kStages) ring[first + warp].init(writers, readers);
+        if (first + 4 <= kStages || first + warp < kStages) ring[first + warp].init(producers, consumers);
 }
 
 struct RingCursor {
@@ -84,6 +84,14 @@ struct RingCursor {
         if (++stage == stages) stage = 0, phase ^= 1;
     }
 };
+
+// Orders the earlier accesses of `threads` threads, in whole warps, before their later ones. `__syncthreads` has id 0,
+// and CUTLASS adds an offset to these.
+DG_DEVICE void named_barrier_sync(int threads, int id) {
+    compiler_fence();
+    cutlass::arch::NamedBarrier::sync(threads, id);
+    compiler_fence();
+}
 
 // Makes freshly initialised barriers visible to this CTA and its copy engine. In a cluster it also tells the peers,
 // and every warp calls `cute::cluster_wait` once, at the latest before it first touches one of them.

@@ -6,7 +6,7 @@
 
 namespace deep_gemm {
 
-// Every map has three dimensions: the unit-stride one, rows, and matrices of a batch.
+// Unless a method says otherwise, a map has three dimensions: the unit-stride one, rows, and matrices of a batch.
 struct alignas(64) TensorMap {
     uint8_t opaque[128];
 
@@ -19,13 +19,22 @@ struct alignas(64) TensorMap {
         cute::SM90_TMA_LOAD_3D::PREFETCH::copy(this, x, row, batch);
     }
 
-    // What lies outside the tensor arrives as zeros. With `kToPair`, both CTAs of a cluster of two get the box.
-    template <bool kToPair = false>
+    // What lies outside the tensor arrives as zeros. With `kMulticast`, both CTAs of a cluster of two get the box.
+    template <bool kMulticast = false>
     DG_DEVICE void load(void* to, Barrier& barrier, int x, int row, int batch, uint64_t l2_policy) const {
-        if constexpr (kToPair)
+        if constexpr (kMulticast)
             cute::SM90_TMA_LOAD_MULTICAST_3D::copy(this, &barrier.state, 0b11, l2_policy, to, x, row, batch);
         else
             cute::SM90_TMA_LOAD_3D::copy(this, &barrier.state, l2_policy, to, x, row, batch);
+    }
+
+    // For a map of five dimensions, whose box spans the second and the third.
+    template <bool kMulticast = false>
+    DG_DEVICE void load_5d(void* to, Barrier& barrier, int x, int fourth, int batch, uint64_t l2_policy) const {
+        if constexpr (kMulticast)
+            cute::SM90_TMA_LOAD_MULTICAST_5D::copy(this, &barrier.state, 0b11, l2_policy, to, x, 0, 0, fourth, batch);
+        else
+            cute::SM90_TMA_LOAD_5D::copy(this, &barrier.state, l2_policy, to, x, 0, 0, fourth, batch);
     }
 
     // What lies outside the tensor is dropped.
@@ -49,23 +58,30 @@ DG_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier
     cute::SM90_BULK_COPY_G2S::copy(from, &barrier.state, to, bytes);
 }
 
-DG_DEVICE void copy_async(float* to, const float* from) {
+DG_DEVICE void copy_async(float* to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(cute::cast_smem_ptr_to_uint(to)), "l"(from)
                  : "memory");
 }
 
-// Writes to the twin of `to` in another CTA, and counts the 16 bytes on the twin of `barrier`.
+// Fills 16 aligned bytes: the first `bytes` from `from`, and the rest with zeros.
+DG_DEVICE void copy_async_16(uint32_t to, const void* from, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+// Writes to `to` in another CTA of the cluster, and counts the 16 bytes on that CTA's `barrier`.
 DG_DEVICE void store_to_peer(float4* to, float4 value, Barrier& barrier, int rank) {
-    const auto twin = [=](const void* local) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank); };
+    const auto remote = [=](const void* local) {
+        return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank);
+    };
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                  :
-                 : "r"(twin(to)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(twin(&barrier))
+                 : "r"(remote(to)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(remote(&barrier))
                  : "memory");
 }
 
-// Orders earlier reads and writes of shared memory before the copy engine's. A barrier alone does not: a warp's
+// Orders earlier ordinary accesses to shared memory before those of TMA and wgmma. A barrier alone does not: a warp's
 // arrival can overtake its own reads, which would then see the next copy's data.
-DG_DEVICE void fence_before_copy_engine() {
+DG_DEVICE void fence_proxy_async() {
     compiler_fence();
     cutlass::arch::fence_view_async_shared();
 }

@@ -9,15 +9,6 @@
 
 namespace deep_gemm::quantize {
 
-// The scale of a block whose largest magnitude is `amax`, rounded exactly as the reference rounds it.
-DG_DEVICE float block_scale(float amax, bool power_of_two) {
-    constexpr float kFp8Max = 448.0f, kMinAmax = 1e-4f;
-    constexpr uint32_t kExponent = 0x7f800000, kMantissa = 0x007fffff, kNan = 0x7fc00000;
-    const uint32_t bits = __float_as_uint(__fdiv_rn(fmaxf(fabsf(amax), kMinAmax), kFp8Max));
-    if ((__float_as_uint(amax) & kExponent) == kExponent) return __uint_as_float(kNan);
-    return __uint_as_float(power_of_two ? (bits + kMantissa) & kExponent : bits);
-}
-
 // The shape of the blocks, and where their scales go.
 struct Scales {
     float* address;

@@ -53,6 +53,16 @@ struct Fp32Words {
     static DG_DEVICE float element(uint32_t word, int) { return __uint_as_float(word); }
 };
 
+// The scale of a block whose largest magnitude is `amax`, rounded exactly as the reference rounds it.
+// The floor is FP32's least normal value, whose reciprocal is still finite.
+DG_DEVICE float block_scale(float amax, bool power_of_two) {
+    constexpr float kFp8Max = 448.0f, kMinAmax = kFp8Max * 0x1p-126f;
+    constexpr uint32_t kExponent = 0x7f800000, kMantissa = 0x007fffff, kNan = 0x7fc00000;
+    const uint32_t bits = __float_as_uint(__fdiv_rn(fmaxf(fabsf(amax), kMinAmax), kFp8Max));
+    if ((__float_as_uint(amax) & kExponent) == kExponent) return __uint_as_float(kNan);
+    return __uint_as_float(power_of_two ? (bits + kMantissa) & kExponent : bits);
+}
+
 // Rounds to the nearest E4M3 values, ties to even, and packs them with `a` in the lowest byte.
 DG_DEVICE uint32_t pack_fp8(float a, float b, float c, float d) {
     uint32_t word;

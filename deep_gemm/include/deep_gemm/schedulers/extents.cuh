@@ -1,13 +1,13 @@
 // Turns a description of groups, which lives on the GPU and may hold anything, into ranges that lie inside the tensors.
 #pragma once
 
-#include <deep_gemm/common.cuh>
+#include <deep_gemm/ptx/copy.cuh>
 
 namespace deep_gemm {
 
 struct GroupLayout {
     enum Kind : int {
-        kRowIds,  // Each row's group. The first id of an aligned block decides, and live rows come first.
+        kRowIds,  // Each row's group. A walk supposes that an aligned block holds one group, live rows first.
         kEnds,    // Each group's end. A group starts at the aligned end of the one before.
         kCounts,  // Each group's size. Every group has a matrix of its own.
         kSizes,   // Each group's size. The groups follow one another.
@@ -18,6 +18,9 @@ struct GroupLayout {
     int groups;
     int limit;  // The length of the dimension that the groups divide.
     int alignment;
+
+    // The group that a row's id names, or -1.
+    DG_DEVICE int group_of_row(int row) const { return uint32_t(values[row]) < uint32_t(groups) ? values[row] : -1; }
 };
 
 // `[begin, end)` belongs to the group and `[end, padded_end)` is padding. Either may be empty.
@@ -73,6 +76,9 @@ private:
         const int padded_end = min(begin + layout_.alignment, layout_.limit);
         int group = -1, end = begin;
         if (begin < padded_end) {
+#pragma unroll
+            for (int line = 32; line < 128; line += 32)  // For the search, and for whoever checks its result.
+                prefetch_to_l1(layout_.values + min(begin + line, padded_end - 1));
             group = layout_.values[begin];
             const bool full = layout_.values[padded_end - 1] == group;
             if (group >= 0 && group < layout_.groups) end = full ? padded_end : live_end(group, begin, padded_end);

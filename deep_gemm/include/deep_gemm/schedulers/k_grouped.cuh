@@ -1,51 +1,60 @@
 // Groups along K, each with its own output matrix: the weight gradients of experts.
 #pragma once
 
-#include <deep_gemm/schedulers/dense.cuh>
 #include <deep_gemm/schedulers/extents.cuh>
+#include <deep_gemm/schedulers/scheduler.cuh>
 
 namespace deep_gemm {
 
-// Visits each group with the scale blocks it owns, `visit(extent, first_block, blocks)`. A group starts a new block.
-// A whole warp runs this, and `visit` gets a different group in each lane.
-template <class Visit>
-DG_DEVICE void for_each_k_group(const GroupLayout& layout, int block_k, int total_blocks, Visit visit) {
-    int blocks_before = 0;
-    Extent extent;
-    for (ExtentWalk walk(layout); walk.next(extent);) {
-        const int blocks = ceil_div<uint32_t>(extent.size(), block_k), end = blocks_before + warp_running_sum(blocks);
-        blocks_before = __shfl_sync(kAllLanes, end, 31);
-        const int first = min(end - blocks, total_blocks);
-        visit(extent, first, min(end, total_blocks) - first);
-    }
-}
-
-// Every group has the same grid of tiles, and a cluster takes its tiles from one group.
+// Every group has the same grid of tiles, and starts a new block of scales. A cluster takes its tiles from one group.
+template <class Config>
 struct KGroupedScheduler : SchedulerDefaults {
-    static constexpr bool kMapsPerGroup = true;
+    static constexpr bool kGroupsAlongK = true;
 
     struct Params {
         GroupLayout layout;
-        const TensorMap* maps;  // Null, or a pair for each group, written by an earlier grid and never again.
-        int block_k;
+        int block_k, raster_group;
+        int size_multiple;  // A power of two that must divide each group's start and size.
     };
 
-    template <class Shape, class KernelParams, class Visit>
-    DG_DEVICE static void for_each_tile(const KernelParams& params, Visit visit) {
-        const Params& own = params.scheduler;
-        const TileGrid<Shape> grid(params.operands, params.team);
-        int group = 0, index = cute::cluster_id_in_grid().x;
-        for_each_k_group(own.layout, own.block_k, params.operands.k_blocks, [&](const Extent&, int first, int blocks) {
-            for (const int end = min(group + 32, own.layout.groups); group < end; ++group, index -= grid.size()) {
+    template <class Visit>
+    DG_DEVICE static void for_each_tile(const Params& params, const Geometry& geometry, Visit visit) {
+        const TileGrid<typename Config::Shape> grid(geometry);
+        int group = 0, index = cute::cluster_id_in_grid().x, blocks_before = 0, largest = 0;
+        Extent mine;
+        for (ExtentWalk walk(params.layout); walk.next(mine);) {
+            int blocks = ceil_div<uint32_t>(mine.size(), params.block_k);
+            const int end = blocks_before + warp_running_sum(blocks);
+            int first = blocks ? end - blocks : 0;
+            blocks_before = __shfl_sync(kAllLanes, end, 31);
+            if (is_broken(params, mine, largest) || (blocks && end > geometry.k_blocks))
+                first = Tile::kInvalidK, blocks = 0;
+
+            for (const int last = min(group + 32, params.layout.groups); group < last; ++group, index -= grid.size()) {
                 for (; index < grid.size(); index += cute::cluster_grid_dims().x) {
-                    Tile tile = grid.tile(params, index);
+                    Tile tile = grid.tile(geometry, index, params.raster_group);
                     tile.d_batch = group;
                     tile.k_begin = __shfl_sync(kAllLanes, first, group % 32);
                     tile.k_blocks = __shfl_sync(kAllLanes, blocks, group % 32);
                     visit(tile);
                 }
             }
-        });
+        }
+    }
+
+private:
+    // Whether the walk had to cut the group short, or no tensor map can describe it. `largest` is that of all the
+    // layout's values before this round's.
+    DG_DEVICE static bool is_broken(const Params& params, const Extent& extent, int& largest) {
+        const GroupLayout& layout = params.layout;
+        const int value = extent.group < layout.groups ? layout.values[extent.group] : 0;
+        const int below = __shfl_up_sync(kAllLanes, value, 1);
+        const int before = warp_scan(lane_index() ? below : largest, [](int x, int y) { return max(x, y); });
+        largest = __shfl_sync(kAllLanes, max(before, value), 31);
+        const bool cut = layout.kind == GroupLayout::kSizes
+                             ? value > extent.size()
+                             : value > layout.limit && value > round_up<uint32_t>(before, layout.alignment);
+        return cut || (extent.size() && (extent.begin | extent.end) & (params.size_multiple - 1));
     }
 };
 

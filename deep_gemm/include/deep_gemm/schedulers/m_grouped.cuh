@@ -1,24 +1,35 @@
-// Groups of rows, each with its own weights. Tiles cover live rows only, in whole slabs.
+// Groups of rows, each with its own weights. Tiles cover live rows only.
 #pragma once
 
 #include <deep_gemm/schedulers/extents.cuh>
-#include <deep_gemm/schedulers/tile.cuh>
+#include <deep_gemm/schedulers/scheduler.cuh>
 
 namespace deep_gemm {
 
-// A pair of CTAs always takes the same rows (`along_n`), so it never spans two groups.
+// A multicast pair always takes the same rows, so it never spans two groups.
+//
+// Reading every row's id would delay the first tile, so the walk only samples them. Its extents then say who is
+// responsible for which rows, and that cluster reads their ids and multiplies each run by the weights that it names.
+template <class Config>
 struct MGroupedScheduler : SchedulerDefaults {
+    using Shape = typename Config::Shape;
+
     static constexpr bool kRaggedRows = true;
 
     struct Params {
         GroupLayout layout;
-        int zero_padding;
+        int zero_padding, raster_group;
     };
 
-    template <class Shape, class KernelParams, class Visit>
-    DG_DEVICE static void for_each_tile(const KernelParams& params, Visit visit) {
-        const GroupLayout& layout = params.scheduler.layout;
-        const int columns = teams_for(ceil_div<uint32_t>(params.operands.n, Shape::kColumns), params.team.along_n);
+    template <class Visit>
+    DG_DEVICE static void for_each_tile(const Params& params, const Geometry& geometry, Visit visit) {
+        const GroupLayout& layout = params.layout;
+        const int columns = clusters_for(ceil_div<uint32_t>(geometry.n, Shape::kColumns), geometry.cluster.n);
+        const auto emit = [&](Extent rows, int column) {
+            const int batch = layout.kind == GroupLayout::kCounts ? rows.group : 0;
+            column = (column * geometry.cluster.n + cute::block_rank_in_cluster()) * Shape::kColumns;
+            visit(Tile{rows.begin, column, rows.size(), batch, batch, rows.group, 0, geometry.k_blocks});
+        };
         int index = cute::cluster_id_in_grid().x;  // Counted from the first tile of the extents in hand.
         Extent mine;
         for (ExtentWalk walk(layout); walk.next(mine);) {
@@ -28,44 +39,80 @@ struct MGroupedScheduler : SchedulerDefaults {
                 const Extent extent = mine.of_lane(owner);
                 const int rows = ceil_div(extent.size(), Shape::kRows);
                 const int first = __shfl_sync(kAllLanes, tiles_end, owner) - rows * columns;
-                const GridPosition at = in_bands(index - first, rows, columns, params.band_tiles);
-
-                Tile tile = rows_of<Shape>(extent, at.row, rows);
-                tile.column = (at.column * params.team.along_n + cute::block_rank_in_cluster()) * Shape::kColumns;
-                tile.a_batch = tile.d_batch = layout.kind == GroupLayout::kCounts ? extent.group : 0;
-                tile.b_batch = extent.group;
-                tile.k_blocks = params.operands.k_blocks;
-                visit(tile);
+                const Position at = rasterize(index - first, rows, columns, params.raster_group);
+                for_each_run(layout, rows_of(extent, at.row, rows), [&](Extent run) { emit(run, at.column); });
                 index += cute::cluster_grid_dims().x;
             }
             index -= __shfl_sync(kAllLanes, tiles_end, 31);
+            if (layout.kind != GroupLayout::kRowIds) continue;
+
+            // What passed for padding may hold valid ids too.
+            const uint32_t block = uint32_t(mine.end) / layout.alignment;
+            const bool checks = block % cute::cluster_grid_dims().x == cute::cluster_id_in_grid().x;
+            for_each_lane(mine, checks && mine.end < mine.padded_end, [&](Extent extent) {
+                for_each_run(layout, {-1, extent.end, extent.padded_end}, [&](Extent run) {
+#pragma unroll 1
+                    for (int column = 0; column < columns; ++column) emit(run, column);
+                });
+            });
         }
     }
 
-    // Padding is never multiplied. Its rows of the output are dealt to the CTAs, which write zeros.
-    template <class KernelParams>
-    DG_DEVICE static void fill_padding(const KernelParams& params) {
-        if (!params.scheduler.zero_padding) return;
-        Extent mine;
-        for (ExtentWalk walk(params.scheduler.layout); walk.next(mine);) {
-            mine.end += (blockIdx.x + gridDim.x - mine.end % gridDim.x) % gridDim.x;
-            for (uint32_t todo = __ballot_sync(kAllLanes, mine.end < mine.padded_end); todo; todo &= todo - 1) {
-                const Extent extent = mine.of_lane(__ffs(todo) - 1);
-                for (int row = extent.end; row < extent.padded_end; row += gridDim.x) params.output.zero_row(row);
-            }
+    // Padding is never multiplied. Its rows are dealt to the CTAs in turn.
+    template <class Visit>
+    DG_DEVICE static void for_each_padding_row(const Params& params, Visit visit) {
+        if (!params.zero_padding) return;
+        const GroupLayout& layout = params.layout;
+        const bool has_ids = layout.kind == GroupLayout::kRowIds;
+        ExtentWalk walk(layout);
+        int row = blockIdx.x + lane_index() * gridDim.x;
+        for (Extent mine; has_ids ? uniform(row) < layout.limit : walk.next(mine); row += 32 * gridDim.x) {
+            if (has_ids)
+                mine.end = row, mine.padded_end = row + (row < layout.limit && layout.group_of_row(row) < 0);
+            else
+                mine.end += (blockIdx.x + gridDim.x - mine.end % gridDim.x) % gridDim.x;
+            for_each_lane(mine, mine.end < mine.padded_end, [&](Extent extent) {
+                for (int padding = extent.end; padding < extent.padded_end; padding += gridDim.x) visit(padding);
+            });
         }
     }
 
 private:
-    // Spreads the slabs evenly over the extent's tiles: a tile of one slab would waste most of its time.
-    template <class Shape>
-    DG_DEVICE static Tile rows_of(const Extent& extent, int index, uint32_t tiles) {
-        const uint32_t slabs = ceil_div(extent.size(), kSlabRows), each = quotient(slabs, tiles);
-        const int taller = slabs - each * tiles;
-        Tile tile{};
-        tile.row = extent.begin + (index * each + min(index, taller)) * kSlabRows;
-        tile.rows = min(int(each + (index < taller)) * kSlabRows, extent.end - tile.row);
-        return tile;
+    // Spreads an extent's rows evenly over its tiles: a tile of a few rows would waste most of its time.
+    DG_DEVICE static Extent rows_of(const Extent& extent, int index, uint32_t tiles) {
+        const uint32_t units = ceil_div(extent.size(), Shape::kRowUnit), each = quotient(units, tiles);
+        const int taller = units - each * tiles;
+        const int begin = extent.begin + (index * each + min(index, taller)) * Shape::kRowUnit;
+        return {extent.group, begin, min(begin + int(each + (index < taller)) * Shape::kRowUnit, extent.end)};
+    }
+
+    // Visits `rows` or, if there are row ids, each run of at most a tile's rows in it that has the same valid id.
+    template <class Visit>
+    DG_DEVICE static void for_each_run(const GroupLayout& layout, Extent rows, Visit visit) {
+        constexpr int kWindow = Shape::kRows > 128 ? Shape::kRows : 128;
+#pragma unroll 1
+        for (Extent run = rows; run.begin < rows.end; run.begin = run.end) {
+            if (layout.kind == GroupLayout::kRowIds) {
+                run.group = layout.group_of_row(run.begin);
+                run.end = min(run.begin + kWindow, rows.end);
+#pragma unroll 4
+                for (int offset = 0; offset < kWindow; offset += 32) {
+                    const int row = min(run.begin + offset + lane_index(), rows.end - 1);
+                    if (layout.group_of_row(row) != run.group) run.end = min(run.end, row);
+                }
+                run.end = __reduce_min_sync(kAllLanes, run.end);
+                if (run.group < 0) continue;
+                run.end = min(run.end, run.begin + Shape::kRows);
+            }
+            visit(run);
+        }
+    }
+
+    template <class Visit>
+    DG_DEVICE static void for_each_lane(const Extent& mine, bool wanted, Visit visit) {
+#pragma unroll 1
+        for (uint32_t lanes = __ballot_sync(kAllLanes, wanted); lanes; lanes &= lanes - 1)
+            visit(mine.of_lane(__ffs(lanes) - 1));
     }
 };
 

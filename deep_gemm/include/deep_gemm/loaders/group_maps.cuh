@@ -1,7 +1,7 @@
 // Writes a tensor map for each group of two K-grouped operands, so that a group has its own row pitch and its own end.
 #pragma once
 
-#include <deep_gemm/schedulers/k_grouped.cuh>
+#include <deep_gemm/schedulers/extents.cuh>
 
 namespace deep_gemm {
 
@@ -11,7 +11,8 @@ struct GroupMaps {
     struct Params {
         TensorMap a, b;  // Patterns: right in all but address, length of K and row pitch.
         const uint8_t *a_data, *b_data;
-        int64_t a_row_bytes, b_row_bytes;  // If the groups divide the rows of a [K, M or N] matrix; 0 for slabs.
+        int64_t a_row_bytes,
+            b_row_bytes;  // If the groups divide the rows of a [K, M or N] matrix; 0 for group matrices.
         TensorMap* maps;
         GroupLayout layout;
         int m, n;
@@ -42,8 +43,8 @@ private:
             : "memory");
     }
 
-    DG_DEVICE static void place_slab(uint32_t draft, const uint8_t* data, int rows, Extent extent) {
-        // Rounding down keeps the map valid, and inside the tensor, even for sizes that break the rule of 16.
+    DG_DEVICE static void place_matrix(uint32_t draft, const uint8_t* data, int rows, Extent extent) {
+        // A group that breaks the rule of 16 is never loaded. Rounding down keeps its map valid all the same.
         const uint32_t begin = extent.begin / 16 * 16, size = extent.end / 16 * 16 - begin;
         if (size == 0) return;
         // Before CUDA 12.5 this instruction took strides in units of 16 bytes.
@@ -63,7 +64,8 @@ private:
         draft[lane_index()] = reinterpret_cast<const uint32_t*>(&pattern)[lane_index()];
         __syncwarp();
         const uint32_t at = cute::cast_smem_ptr_to_uint(draft);
-        if (lane_index() == 0) row_bytes ? place_rows(at, data, row_bytes, extent) : place_slab(at, data, rows, extent);
+        if (lane_index() == 0)
+            row_bytes ? place_rows(at, data, row_bytes, extent) : place_matrix(at, data, rows, extent);
         __syncwarp();
         // Copies the draft out, and releases it to the tensor-map proxy. The GEMM's loader acquires it.
         cute::tma_descriptor_cp_fence_release(reinterpret_cast<cute::TmaDescriptor*>(to),

@@ -1,4 +1,4 @@
-// Warpgroup MMA on tiles in shared memory whose rows are 128 bytes of K, under the 128-byte swizzle.
+// Warpgroup MMA (wgmma) on tiles in shared memory whose rows are 128 bytes of K, under the 128-byte swizzle.
 #pragma once
 
 #include <deep_gemm/common.cuh>
@@ -8,8 +8,8 @@
 
 namespace deep_gemm {
 
-constexpr int kBlockK = 128;   // FP8 values of K that share a scale, and bytes in a tile's row.
-constexpr int kSlabRows = 64;  // Rows of one MMA. Each of the warpgroup's four warps holds 16.
+constexpr int kBlockK = 128;  // FP8 values of K that share a scale, and bytes in a tile's row.
+constexpr int kWgmmaM = 64;   // The M of one wgmma. Each of the warpgroup's four warps holds 16.
 constexpr int kWarpRows = 16;
 
 template <int kColumns>
@@ -71,7 +71,7 @@ struct Accumulator {
     }
 
     // The MMA writes these registers behind the compiler's back: no access may move across this point.
-    DG_DEVICE void pin() {
+    DG_DEVICE void fence_operand() {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) cute::warpgroup_fence_operand(values[i]);
     }

@@ -1,0 +1,128 @@
+"""A GEMM kernel as a value: a tile, the operands' formats, and a plug-in for each role."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from deep_gemm.configs import epilogues, loaders, schedulers
+from deep_gemm.configs.arithmetic import align
+from deep_gemm.configs.formats import FP8, Formats
+from deep_gemm.configs.plugin import Plugin
+from deep_gemm.jit.layout import INT32, Struct
+from deep_gemm.jit.spec import KernelSpec
+
+_GEOMETRY = Struct.of(
+    **dict.fromkeys(("m", "n", "k_blocks", "stages"), INT32), cluster=Struct.of(m=INT32, n=INT32, k=INT32)
+)
+_TILE_QUEUE_BYTES = 384
+
+
+@dataclass(frozen=True)
+class GemmConfig(ABC):
+    """What is compiled in. Sizes, strides, the number of stages and the cluster's shape come at launch."""
+
+    rows: int
+    columns: int
+    formats: Formats = FP8
+    epilogue: epilogues.Epilogue = epilogues.STAGED_16
+    scheduler: schedulers.Scheduler = schedulers.DENSE
+    gathers: bool = False  # Whether rows of `a` are copied one by one, rather than by TMA.
+    name: str = ""
+
+    header: ClassVar[str]
+    template: ClassVar[str]
+    swap_ab: ClassVar[bool]
+
+    @property
+    @abstractmethod
+    def warpgroups(self) -> int:
+        """Those that multiply."""
+
+    @property
+    @abstractmethod
+    def step_columns(self) -> int:
+        """The columns of one wgmma's result."""
+
+    @property
+    @abstractmethod
+    def stage_blocks(self) -> int:
+        """Blocks of K in a stage."""
+
+    @property
+    @abstractmethod
+    def max_stages(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def constants(self) -> dict[str, int | str]:
+        """The members of `Config` that this template alone has, its `Shape` among them."""
+
+    @property
+    @abstractmethod
+    def scale_loader(self) -> loaders.ScaleLoader: ...
+
+    @property
+    @abstractmethod
+    def main_loop(self) -> Plugin: ...
+
+    @property
+    def loader(self) -> loaders.Tma:
+        return loaders.TMA
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return self.loader.stage_bytes(self)
+
+    @cached_property
+    def fixed_bytes(self) -> int:
+        """The size of `SharedStorage`, which the stages follow."""
+        return self.storage_bytes(self.max_stages)
+
+    def storage_bytes(self, stages: int) -> int:
+        queue = _TILE_QUEUE_BYTES if self.scheduler.reads_layout or not self.swap_ab else 0
+        parts = (
+            self.epilogue.shared_bytes(self, stages),
+            self.scale_loader.shared_bytes(self, stages),
+            16 * stages,
+            queue,
+        )
+        return align(sum(max(size, 16) for size in parts), 1024)  # An empty struct takes room too.
+
+    @cached_property
+    def spec(self) -> KernelSpec:
+        plugins = {
+            "Scheduler": self.scheduler,
+            "Loader": self.loader,
+            "ScaleLoader": self.scale_loader,
+            "MainLoop": self.main_loop,
+            "Epilogue": self.epilogue,
+        }
+        kind = f"{self.scheduler.name}{'_swap_ab' * self.swap_ab}{self.formats.suffix}{self.scale_loader.suffix}"
+        return KernelSpec(
+            name=self.name or f"{self.formats.a.name}_gemm_{kind}_{self.rows}x{self.columns}_{self.epilogue.name}",
+            headers=tuple(f"deep_gemm/{part.header}" for part in (self, *plugins.values())),
+            template=self.template,
+            config=(
+                ("FormatA", self.formats.a.cpp),
+                ("FormatB", self.formats.b.cpp),
+                ("kMaxStages", self.max_stages),
+                *self.constants.items(),
+                *((role, plugin.cpp(self)) for role, plugin in plugins.items()),
+            ),
+            params=Struct.of(
+                loader=self.loader.params,
+                epilogue=self.epilogue.params,
+                geometry=_GEOMETRY,
+                scheduler=self.scheduler.params,
+                scales=self.scale_loader.params,
+            ),
+            threads=self.threads,
+            shared_bytes=self.fixed_bytes,
+        )

@@ -1,0 +1,72 @@
+"""The standard kernel, for many rows: `gemm.cuh`."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from deep_gemm.configs import loaders, mainloops, params, schedulers
+from deep_gemm.configs.epilogues import Epilogue
+from deep_gemm.configs.formats import Formats
+from deep_gemm.configs.kernel import GemmConfig
+from deep_gemm.configs.params import WGMMA_M
+from deep_gemm.configs.plugin import Plugin
+
+
+class StandardConfig(GemmConfig):
+    header, template, swap_ab = "gemm.cuh", "Gemm", False
+    stage_blocks = 1
+
+    @cached_property
+    def warpgroups(self) -> int:
+        return 2 if self.rows == 256 else self.rows // WGMMA_M
+
+    @cached_property
+    def step_columns(self) -> int:
+        """Past 192, a partial product would not fit in registers beside the total."""
+        return self.columns // 2 if self.columns > 192 and self.formats.scaled else self.columns
+
+    @cached_property
+    def steps(self) -> int:
+        return self.rows * self.columns // (WGMMA_M * self.warpgroups * self.step_columns)
+
+    @cached_property
+    def max_stages(self) -> int:
+        stages = range(params.MAX_STAGES, 1, -1)
+        return next(s for s in stages if self.storage_bytes(s) + s * self.stage_bytes <= params.SHARED_BYTES)
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.warpgroups + 1)
+
+    @property
+    def constants(self) -> dict[str, int | str]:
+        steps = self.rows // (WGMMA_M * self.warpgroups), self.columns // self.step_columns
+        return {"Shape": f"StandardShape<{self.warpgroups}, {steps[0]}, {steps[1]}, {self.step_columns}>"}
+
+    @property
+    def scale_loader(self) -> loaders.ScaleLoader:
+        return loaders.GATHER if self.gathers else loaders.STAGED_SCALES if self.formats.scaled else loaders.NO_SCALES
+
+    @cached_property
+    def main_loop(self) -> Plugin:
+        if not self.formats.scaled:
+            return mainloops.Bf16Loop()
+        # What a math thread has left beside its total and one partial product.
+        partial, budget = self.step_columns // 2, {1: 216, 2: 232, 3: 160}[self.warpgroups]
+        spare, per_column = budget - (self.steps + 1) * partial, self.formats.scale_for_each_column
+        held = min(self.step_columns, max(spare - 26, 2) // 2 * 8) if per_column else 0
+        hidden = self.warpgroups > 1 and self.columns <= 64  # Another warpgroup's wgmma hides so short a promotion.
+        if not hidden and spare >= partial + (partial if per_column else 4 * loaders.scale_groups(self)) + 20:
+            return mainloops.Overlapped(2 if self.rows * self.columns >= 128 * 128 else 4, held)
+        # Longer turns would leave too few registers for the scales of each column.
+        return mainloops.Promoting(1 if per_column else 3 if self.steps == 1 else 2, held)
+
+
+def tiles(
+    formats: Formats,
+    epilogue: Epilogue,
+    widths: dict[int, tuple[int, ...]],
+    scheduler: schedulers.Scheduler = schedulers.DENSE,
+) -> list[StandardConfig]:
+    """A family of kernels: `widths` lists the columns for each number of rows."""
+    return [StandardConfig(rows, columns, formats, epilogue, scheduler) for rows in widths for columns in widths[rows]]

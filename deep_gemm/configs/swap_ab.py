@@ -1,0 +1,51 @@
+"""The swap-AB kernel, for few rows: `gemm_swap_ab.cuh`."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from deep_gemm.configs import loaders, mainloops, params
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.kernel import GemmConfig
+from deep_gemm.configs.params import WGMMA_M
+
+
+class SwapAbConfig(GemmConfig):
+    header, template, swap_ab = "gemm_swap_ab.cuh", "SwapAbGemm", True
+    step_columns = WGMMA_M
+    max_stages = params.MAX_STAGES
+    main_loop = mainloops.SwapAbLoop()
+
+    @cached_property
+    def warpgroups(self) -> int:
+        return min(self.columns // WGMMA_M, 2)
+
+    @cached_property
+    def steps(self) -> int:
+        return self.columns // (WGMMA_M * self.warpgroups)
+
+    @cached_property
+    def stage_blocks(self) -> int:
+        """Two halve the barrier traffic, where registers and shared memory allow."""
+        return 2 if self.rows <= 32 and self.steps == 1 else 1
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.warpgroups + 32 * (1 + self.scheduler.reads_layout + self.scale_loader.warps)
+
+    @property
+    def constants(self) -> dict[str, int | str]:
+        shape = f"SwapAbShape<{self.warpgroups}, {self.steps}, {self.rows}, {self.stage_blocks}>"
+        return {"Shape": shape, "kMinBlocks": 2}
+
+    @property
+    def scale_loader(self) -> loaders.ScaleLoader:
+        return loaders.GATHER if self.gathers else loaders.RESIDENT_SCALES if self.formats.scaled else loaders.NO_SCALES
+
+    def blocks_per_split(self, k_blocks: int, splits: int) -> int:
+        """The most blocks of K that one CTA multiplies."""
+        return ceil_div(ceil_div(k_blocks, self.stage_blocks), splits) * self.stage_blocks
+
+    def resident_bytes(self, k_blocks: int, splits: int) -> int:
+        """The scales that follow the stages."""
+        return 4 * self.rows * self.blocks_per_split(k_blocks, splits) * (self.scale_loader == loaders.RESIDENT_SCALES)

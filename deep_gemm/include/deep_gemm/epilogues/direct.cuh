@@ -1,0 +1,45 @@
+// Stores straight from registers. It suits the swap-AB tile, whose few rows would not fill a box of TMA's.
+#pragma once
+
+#include <deep_gemm/epilogues/linear.cuh>
+
+namespace deep_gemm {
+
+template <class Config>
+class DirectEpilogue : public EpilogueDefaults {
+    using Shape = typename Config::Shape;
+
+public:
+    struct Params {
+        LinearOutput output;
+    };
+
+    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, int blocks_left) {
+        params.output.terms.template prefetch<Config, false>(tile, blocks_left);
+    }
+
+    DG_DEVICE static void zero_row(const Params& params, int row) { params.output.zero_row(row); }
+
+    DG_DEVICE DirectEpilogue(const Params& params, const Geometry&, Shared&, int warp)
+        : output_(params.output), warp_(warp), plain_(output_.is_plain<Config>()) {}
+
+    DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values (&totals)[Shape::kSteps]) {
+        plain_ ? write<true>(tile, step, totals[step]) : write<false>(tile, step, totals[step]);
+    }
+
+private:
+    template <bool kPlain>
+    DG_DEVICE void write(const Tile& tile, int step, const typename Shape::Values& values) {
+#pragma unroll
+        for (int index = 0; index < Shape::kFragments; ++index) {
+            if (Shape::kSwapAB && 8 * index >= tile.rows) break;
+            output_.write_fragment<Config, kPlain>(tile, warp_, step, index, Shape::fragment(values, index));
+        }
+    }
+
+    const LinearOutput& output_;
+    const int warp_;
+    const bool plain_;
+};
+
+}  // namespace deep_gemm

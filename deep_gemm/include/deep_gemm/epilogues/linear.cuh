@@ -1,0 +1,74 @@
+// `d = alpha * product + bias + c` for any dtype and alignment, four columns at a time.
+#pragma once
+
+#include <deep_gemm/epilogues/epilogue.cuh>
+
+namespace deep_gemm {
+
+// Leaves `gap` columns of the output untouched inside each head of `width` columns, before its last `right`.
+// No box or group of four columns may straddle a gap.
+struct HeadGaps {
+    uint32_t width, right, gap;
+
+    DG_DEVICE int place(int column) const { return gap ? column + gap * ((column + right) / width) : column; }
+};
+
+struct LinearOutput {
+    // The fastest way for rows to reach `d`.
+    enum Store : int { kByThreads, kTmaStore, kTmaAdd };
+
+    Matrix d;
+    Store store;
+    HeadGaps heads;
+    ColumnTerms terms;
+    Matrix c;  // May be null.
+
+    DG_DEVICE int columns() const { return terms.n; }
+
+    // Adds `c` and stores. Columns past the end are dropped; the caller checks the row.
+    DG_DEVICE void write(int batch, int row, int column, float4 x) const {
+        if (c.data) x = add_rounded(x, c.load(batch, row, column, columns()));
+        const int placed = heads.place(column);
+        d.store(batch, row, placed, columns() + placed - column, x);
+    }
+
+    // Aligned BF16 rows, with nothing to add and no gaps.
+    template <class Config>
+    DG_DEVICE bool is_plain() const {
+        return store == kTmaStore && d.dtype == Dtype::kBfloat16 && terms.are_trivial<Config>() && !heads.gap;
+    }
+
+    // Finishes and stores a fragment of either kernel's tile. Nothing hides the time that this takes, so the usual
+    // output has a short path of its own.
+    template <class Config, bool kPlain>
+    DG_DEVICE void write_fragment(const Tile& tile, int warp, int step, int index, float4 x) const {
+        const Position at = Config::Shape::by_columns(x, warp, step, index);
+        const int row = tile.row + at.row, column = tile.column + at.column;
+        const bool live = at.row < tile.rows && column < columns();
+        if constexpr (kPlain) {
+            const uint2 bits{pack_pair<Dtype::kBfloat16>(terms.alpha * x.x, terms.alpha * x.y),
+                             pack_pair<Dtype::kBfloat16>(terms.alpha * x.z, terms.alpha * x.w)};
+            uint2* to = reinterpret_cast<uint2*>(d.row_start(tile.d_batch, row) + 2 * column);
+            if (live) *to = bits;
+        } else if (live) {
+            write(tile.d_batch, row, column, terms.load<Config>(tile.b_batch, column).apply(x));
+        }
+    }
+
+    // A whole warp calls this.
+    DG_DEVICE void zero_row(int row) const {
+        if (store == kByThreads) {
+#pragma unroll 1
+            for (int column = 4 * lane_index(); column < columns(); column += 128)
+                d.store(0, row, column, columns(), {});
+            return;
+        }
+        // What suits TMA is made of whole, aligned vectors.
+        uint4* const vectors = reinterpret_cast<uint4*>(d.row_start(0, row));
+        const int count = reinterpret_cast<uint4*>(d.at(0, row, columns())) - vectors;
+#pragma unroll 4
+        for (int i = lane_index(); i < count; i += 32) __stcs(vectors + i, {});
+    }
+};
+
+}  // namespace deep_gemm

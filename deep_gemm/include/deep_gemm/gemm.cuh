@@ -1,0 +1,116 @@
+// The standard GEMM: persistent and warp-specialised, with rows of `a` on the wgmma's M side.
+// This file only wires up the roles. `Config` names the plug-ins that fill them, and the generated source includes
+// those.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <deep_gemm/mainloops/consumer.cuh>
+#include <deep_gemm/tiles/standard.cuh>
+
+namespace deep_gemm {
+
+template <class Config>
+struct Gemm {
+    using Shape = typename Config::Shape;
+    using Scheduler = typename Config::Scheduler;
+    using Loader = typename Config::Loader;
+    using ScaleLoader = typename Config::ScaleLoader;
+    using Epilogue = typename Config::Epilogue;
+    using Params = GemmParams<Config>;
+    using Shared = SharedStorage<Config>;
+
+    // The math warpgroups come first, then a producer warpgroup whose four warps each have a role of their own.
+    enum Role { kPaddingFiller, kTileScheduler, kScaleLoader, kOperandLoader };
+
+    static constexpr int kThreads = 128 * (Shape::kWarpgroups + 1), kSharedBytes = sizeof(Shared);
+    static constexpr int kMinBlocks = Shape::kWarpgroups == 1 ? 2 : 1;
+    static constexpr int kProducerRegisters = Shape::kWarpgroups == 3 ? 32 : 40;
+    static constexpr int kMathRegisters = (512 / kMinBlocks - kProducerRegisters) / Shape::kWarpgroups / 8 * 8;
+    static_assert(ScaleLoader::kWarps <= 1);
+
+    DG_DEVICE static void run(const Params& params) {
+        Shared& shared = dynamic_shared<Shared>();
+        const ClusterShape& cluster = params.geometry.cluster;
+        const int warp = warp_index(), role = warp - Shape::kMathWarps;
+        Tile first{};  // If it can be known now. Through the queue it would reach the loaders 1000 clocks later.
+        if (role > kPaddingFiller) {
+            if constexpr (!Scheduler::kReadsLayout) first = Scheduler::tile(params.scheduler, params.geometry, 0);
+        } else if (warp < 4) {
+            init_barriers(cluster, shared, warp);
+        } else if (role == kPaddingFiller && cute::elect_one_sync()) {
+            params.loader.prefetch_descriptors();
+        }
+        const bool in_cluster = cluster.size() > 1;
+        publish_barriers(in_cluster);
+        if (in_cluster && (role < 0 || cluster.multicast_size() > 1)) cute::cluster_wait();
+
+        if (role < 0) {
+            cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
+            if constexpr (!Scheduler::kReadsLayout) Loader::prefetch_weights(params, shared.queue.wait(0));
+            Consumer<Config>(params, shared, warp).run();
+        } else {
+            cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+            produce(params, shared, role, first);
+            __syncwarp();
+            if (cluster.k > 1) cute::cluster_wait();  // Late, since these warps touch no peer.
+        }
+    }
+
+private:
+    DG_DEVICE static void init_barriers(const ClusterShape& cluster, Shared& shared, int warp) {
+        constexpr int kLoaders = 1 + ScaleLoader::kWarps;
+        init_ring(shared.queue.barriers, warp, 1, Shape::kMathWarps + kLoaders);
+        init_ring(shared.barriers, warp, kLoaders, Shape::kMathWarps * cluster.multicast_size());
+        if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster);
+    }
+
+    // Nested, since a chain of four would become a jump table, which must first come from memory.
+    DG_DEVICE static void produce(const Params& params, Shared& shared, int role, const Tile& first) {
+        if (role < kScaleLoader) {
+            role == kPaddingFiller ? fill_padding(params) : schedule(params, shared.queue, first);
+        } else if (role == kScaleLoader) {
+            if constexpr (ScaleLoader::kWarps > 0) ScaleLoader::run(params, shared, first, 0);
+        } else {
+            load(params, shared, first);
+        }
+    }
+
+    DG_DEVICE static void fill_padding(const Params& params) {
+        if (cute::elect_one_sync()) {
+            if (params.loader.tail_box_rows) params.loader.tail.prefetch_descriptor();
+            Epilogue::prefetch_descriptors(params.epilogue);
+        }
+        wait_for_previous_grid();
+        Scheduler::for_each_padding_row(params.scheduler, [&](int row) { Epilogue::zero_row(params.epilogue, row); });
+    }
+
+    DG_DEVICE static void schedule(const Params& params, TileQueue& queue, Tile tile) {
+        uint32_t index = 0;
+        if constexpr (Scheduler::kReadsLayout) {
+            wait_for_previous_grid();
+            Scheduler::for_each_tile(params.scheduler, params.geometry,
+                                     [&](const Tile& next) { queue.push(index++, next); });
+            queue.push(index, {.rows = Tile::kNoMore});
+        } else {
+            for (;; tile = Scheduler::tile(params.scheduler, params.geometry, ++index)) {
+                queue.push(index, tile);
+                if (uniform(tile.rows) == Tile::kNoMore) break;
+            }
+        }
+    }
+
+    DG_DEVICE static void load(const Params& params, Shared& shared, Tile tile) {
+        Loader loader(params, shared);
+        if constexpr (Scheduler::kReadsLayout) tile = shared.queue.wait(0);
+        for (uint32_t index = 0;; tile = shared.queue.wait(++index)) {
+            tile = tile.in_uniform_registers();
+            if (tile.rows == Tile::kNoMore) break;
+            loader.load(tile);
+            shared.queue.release(index);
+        }
+        loader.finish();
+    }
+};
+
+}  // namespace deep_gemm

@@ -1,0 +1,107 @@
+// The swap-AB GEMM, for few rows, whose time goes into reading the weights: those take the wgmma's M side.
+// Under a scheduler that reads a layout it is persistent. Under any other a CTA has one tile, and needs no queue.
+#pragma once
+
+#include <deep_gemm/tiles/shared.cuh>
+#include <deep_gemm/tiles/swap_ab.cuh>
+
+namespace deep_gemm {
+
+template <class Config>
+struct SwapAbGemm {
+    using Shape = typename Config::Shape;
+    using Scheduler = typename Config::Scheduler;
+    using Loader = typename Config::Loader;
+    using ScaleLoader = typename Config::ScaleLoader;
+    using Epilogue = typename Config::Epilogue;
+    using Params = GemmParams<Config>;
+    using Shared = SharedStorage<Config>;
+
+    // The producer warps follow the math warps.
+    enum Role { kOperandLoader, kTileScheduler, kFirstScaleLoader };
+
+    static constexpr bool kHasQueue = Shared::kHasQueue;
+    static constexpr int kThreads = 32 * (Shape::kMathWarps + 1 + kHasQueue + ScaleLoader::kWarps);
+    static constexpr int kMinBlocks = Config::kMinBlocks, kSharedBytes = sizeof(Shared);
+    static_assert(kHasQueue || ScaleLoader::kWarps == 0);
+
+    DG_DEVICE static void run(const Params& params) {
+        Shared& shared = dynamic_shared<Shared>();
+        const int warp = warp_index(), role = warp - Shape::kMathWarps;
+        const bool in_cluster = Epilogue::kSplitK && params.geometry.cluster.k > 1;
+        if (role == kOperandLoader && cute::elect_one_sync()) params.loader.prefetch_descriptors();
+        Tile only{};
+        if constexpr (!kHasQueue) {
+            only = Scheduler::tile(params.scheduler, params.geometry, 0);
+            if (only.rows == Tile::kNoMore) return;  // And so does the rest of the cluster.
+            if (role < 0) Loader::prefetch_weights(params, only);
+        }
+        if (warp < 4) init_barriers(params.geometry.cluster, shared, warp);
+        publish_barriers(in_cluster);
+
+        if (role < 0) {
+            if (in_cluster) cute::cluster_wait();
+            consume(params, shared, only, warp);
+        } else {
+            produce(params, shared, only, role);
+            __syncwarp();
+            if (in_cluster) cute::cluster_wait();  // Late, since these warps touch no peer.
+        }
+    }
+
+private:
+    DG_DEVICE static void init_barriers(const ClusterShape& cluster, Shared& shared, int warp) {
+        if constexpr (kHasQueue) init_ring(shared.queue.barriers, warp, 1, Shape::kMathWarps + 1 + ScaleLoader::kWarps);
+        init_ring(shared.barriers, warp, 1 + (ScaleLoader::kWarps > 0), Shape::kMathWarps);
+        if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster);
+    }
+
+    template <class Visit>
+    DG_DEVICE static void for_each_tile(Shared& shared, const Tile& only, Visit visit) {
+        if constexpr (kHasQueue) {
+            for (uint32_t index = 0;; shared.queue.release(index++)) {
+                const Tile tile = shared.queue.wait(index).in_uniform_registers();
+                if (tile.rows == Tile::kNoMore) break;
+                visit(tile);
+            }
+        } else {
+            visit(only);
+        }
+    }
+
+    DG_DEVICE static void consume(const Params& params, Shared& shared, const Tile& only, int warp) {
+        typename Config::MainLoop loop(params.geometry, shared, warp);
+        Epilogue epilogue(params.epilogue, params.geometry, shared.epilogue, warp);
+        for_each_tile(shared, only, [&](const Tile& tile) {
+            ScaleLoader::prepare(params, shared, tile);
+            wait_for_previous_grid();
+            typename Shape::Values totals[Shape::kSteps] = {};
+            loop.run(tile.k_blocks, totals);
+#pragma unroll
+            for (int step = 0; step < Shape::kSteps; ++step) epilogue.store(tile, step, totals);
+        });
+        epilogue.finish();
+    }
+
+    DG_DEVICE static void produce(const Params& params, Shared& shared, const Tile& only, int role) {
+        if (role == kOperandLoader) {
+            Loader loader(params, shared);
+            for_each_tile(shared, only, [&](const Tile& tile) { loader.load(tile); });
+            loader.finish();
+        } else if constexpr (kHasQueue) {
+            if (role == kTileScheduler) return schedule(params, shared.queue);
+            if constexpr (ScaleLoader::kWarps > 0) ScaleLoader::run(params, shared, only, role - kFirstScaleLoader);
+        }
+    }
+
+    DG_DEVICE static void schedule(const Params& params, TileQueue& queue) {
+        uint32_t index = 0;
+        wait_for_previous_grid();
+        Scheduler::for_each_tile(params.scheduler, params.geometry,
+                                 [&](const Tile& tile) { queue.push(index++, tile); });
+        queue.push(index, {.rows = Tile::kNoMore});
+        Scheduler::for_each_padding_row(params.scheduler, [&](int row) { Epilogue::zero_row(params.epilogue, row); });
+    }
+};
+
+}  // namespace deep_gemm

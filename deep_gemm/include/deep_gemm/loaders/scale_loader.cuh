@@ -1,0 +1,97 @@
+// What a scale loader offers, and the scales that travel with a stage.
+#pragma once
+
+#include <deep_gemm/tensors.cuh>
+#include <deep_gemm/tiles/shared.cuh>
+
+namespace deep_gemm {
+
+// A scale loader has `Params` and `Shared`, and may override what is here. If it has warps, each of them runs
+// `run(params, shared, first_tile, warp)`, and one arrival completes its part of a stage.
+// On its own, this is the scale loader of formats with no scales.
+struct NoScales {
+    static constexpr int kWarps = 0;
+    static constexpr bool kLoadsRows = false;  // Whether it brings `a` too, by ordinary stores.
+
+    using Params = Nothing;
+    using Shared = Nothing;
+
+    // The swap-AB kernel's math warps call this at the start of a tile.
+    template <class... Arguments>
+    DG_DEVICE static void prepare(const Arguments&...) {}
+};
+
+// A tile's scales for one block of K. A group is the columns that share a scale of `b` wherever the tile lies.
+template <class Config>
+struct alignas(16) BlockScales {
+    using Shape = typename Config::Shape;
+
+    static constexpr bool kGated = Config::Epilogue::kGated;
+    static constexpr int kGroupColumns =
+        greatest_common_divisor(Shape::kSwapAB ? Shape::kColumns : Shape::kStepColumns, Config::FormatB::kScaleRows);
+    static constexpr int kGroups = kGated ? 2 : Shape::kColumns / kGroupColumns;
+    static_assert(!kGated || 2 * Config::FormatB::kScaleRows % Shape::kColumns == 0);
+
+    float rows[Shape::kRows + 4];  // The tile's first row may lie up to three places in.
+    float groups[round_up(kGroups, 4)];
+
+    DG_DEVICE static constexpr int group_of(int column) {
+        return kGated ? column / kGateRun % 2 : column / kGroupColumns;
+    }
+};
+
+// Brings the scale of `b` for each of a tile's groups. Each lane reads those of one block of K, 32 blocks at a time.
+template <class Config>
+class GroupScaleStream {
+    using Block = BlockScales<Config>;
+
+public:
+    DG_DEVICE GroupScaleStream(const Scales& scales, const Geometry& geometry, const Tile& tile)
+        : scales_(scales), geometry_(geometry), tile_(tile) {}
+
+    // Also waits for the previous grid.
+    DG_DEVICE void fetch(int block) {
+        const int k_block = tile_.k_begin + min(block + lane_index(), tile_.k_blocks - 1);
+        const uint8_t* const first = scales_.at(tile_.b_batch, 0, k_block);
+        const auto of_group = [&, column = tile_.column](int group) {
+            return first + scale_row(column, group) * scales_.row_bytes;
+        };
+        if (scales_.data) prefetch_to_l2(of_group(0));
+        if (scales_.data && Block::kGroups > 1) prefetch_to_l2(of_group(Block::kGroups - 1));
+        wait_for_previous_grid();
+        if (scales_.is_fp32()) {
+#pragma unroll
+            for (int i = 0; i < Block::kGroups; ++i) held_[i] = *reinterpret_cast<const float*>(of_group(i));
+            return;
+        }
+#pragma unroll(Block::kGroups <= 2 ? 2 : 1)
+        for (int group = 0; group < Block::kGroups; ++group) {
+#pragma unroll
+            for (int i = 1; i < Block::kGroups; ++i) held_[i - 1] = held_[i];
+            held_[Block::kGroups - 1] = scales_.read(of_group(group));
+        }
+    }
+
+    // This lane's block.
+    DG_DEVICE void write(float* groups) const {
+#pragma unroll
+        for (int i = 0; i < Block::kGroups; ++i) groups[i] = held_[i];
+    }
+
+private:
+    // Gate and up rows each start a block of scales of their own.
+    DG_DEVICE uint32_t scale_row(int tile_column, int group) const {
+        constexpr uint32_t kRows = Config::FormatB::kScaleRows;
+        const int n = geometry_.n;
+        if constexpr (Block::kGated)
+            return min(tile_column, n - 1) / (2 * kRows) + group * ceil_div<uint32_t>(n, 2 * kRows);
+        return min(tile_column + group * Block::kGroupColumns, n - 1) / kRows;
+    }
+
+    const Scales& scales_;
+    const Geometry& geometry_;
+    const Tile& tile_;
+    float held_[Block::kGroups];
+};
+
+}  // namespace deep_gemm

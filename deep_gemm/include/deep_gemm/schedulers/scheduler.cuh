@@ -1,0 +1,77 @@
+// What a scheduler offers, and the order in which it takes the tiles of one matrix.
+#pragma once
+
+#include <deep_gemm/tiles/tile.cuh>
+
+namespace deep_gemm {
+
+// A scheduler says which tiles a CTA computes. It has `Params`, may override what is here, and has one of:
+//
+//     tile(params, geometry, turn)             if it reads no layout
+//     for_each_tile(params, geometry, visit)   if it does
+//
+// A whole warp runs these.
+struct SchedulerDefaults {
+    static constexpr bool kReadsLayout = true;  // Tiles are known only after the previous grid.
+    static constexpr bool kRaggedRows = false;  // Tiles start at any row, and rows past a tile's end are another's.
+    static constexpr bool kGroupsAlongK = false;
+
+    // Visits this CTA's share of the rows that are to become zeros.
+    template <class Params, class Visit>
+    DG_DEVICE static void for_each_padding_row(const Params&, Visit) {}
+};
+
+// A division takes a hundred clocks, and the first load waits for those that place its tile. Most have a trivial
+// result.
+DG_DEVICE uint32_t quotient(uint32_t x, uint32_t y) { return x < y ? 0 : y == 1 ? x : x / y; }
+
+// `size` is 1 or 2.
+DG_DEVICE int clusters_for(int tiles, int size) { return (tiles + size - 1) >> (size - 1); }
+
+// Goes down a raster group of rows, then across, and returns the other way in the next group.
+// Tiles that run at the same time then share their operands in L2.
+DG_DEVICE Position rasterize(uint32_t index, uint32_t rows, uint32_t columns, uint32_t group_rows) {
+    const uint32_t group = quotient(index, group_rows * columns), inside = index - group * group_rows * columns;
+    const uint32_t height = min(group_rows, rows - group * group_rows), column = quotient(inside, height);
+    return {int(group * group_rows + inside - column * height), int(group % 2 ? columns - 1 - column : column)};
+}
+
+// Cuts a tile down to this CTA's share of its K, in whole stages. The last may reach past the end.
+template <class Shape>
+DG_DEVICE void split_k(Tile& tile, uint32_t splits) {
+    const uint32_t stages = ceil_div<uint32_t>(tile.k_blocks, Shape::kStageBlocks),
+                   rank = cute::block_rank_in_cluster();
+    tile.k_begin = rank * stages / splits * Shape::kStageBlocks;
+    tile.k_blocks = (rank + 1) * stages / splits * Shape::kStageBlocks - tile.k_begin;
+}
+
+// The tiles of one matrix, those of a multicast pair counting as one.
+template <class Shape>
+struct TileGrid {
+    int rows, columns;
+
+    DG_DEVICE explicit TileGrid(const Geometry& geometry)
+        : rows(clusters_for(ceil_div<uint32_t>(geometry.m, Shape::kRows), pair(geometry).m)),
+          columns(clusters_for(ceil_div<uint32_t>(geometry.n, Shape::kColumns), pair(geometry).n)) {}
+
+    DG_DEVICE int size() const { return rows * columns; }
+
+    DG_DEVICE Tile tile(const Geometry& geometry, int index, int raster_group) const {
+        const ClusterShape cluster = pair(geometry);
+        const int rank = cute::block_rank_in_cluster();
+        const Position at = rasterize(index, rows, columns, raster_group);
+        Tile tile{};
+        tile.row = (at.row * cluster.m + (rank & (cluster.m - 1))) * Shape::kRows;
+        tile.column = (at.column * cluster.n + (rank & (cluster.n - 1))) * Shape::kColumns;
+        tile.rows = min(max(geometry.m - tile.row, 0), Shape::kRows);
+        return tile;
+    }
+
+private:
+    // The swap-AB kernel never multicasts.
+    DG_DEVICE static ClusterShape pair(const Geometry& geometry) {
+        return Shape::kSwapAB ? ClusterShape{1, 1, 1} : geometry.cluster;
+    }
+};
+
+}  // namespace deep_gemm

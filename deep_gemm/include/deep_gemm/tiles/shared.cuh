@@ -1,0 +1,33 @@
+// A GEMM's shared memory: what each plug-in asks for, and the barriers between the roles.
+#pragma once
+
+#include <deep_gemm/tiles/tile.cuh>
+
+namespace deep_gemm {
+
+// The launch decides how many stages follow this.
+template <class Config>
+struct alignas(1024) SharedStorage {
+    static constexpr bool kHasQueue = !Config::Shape::kSwapAB || Config::Scheduler::kReadsLayout;
+
+    using Stage = typename Config::Loader::Stage;
+
+    typename Config::Epilogue::Shared epilogue;
+    typename Config::ScaleLoader::Shared scales;
+    StageBarriers barriers[Config::kMaxStages];
+    cute::conditional_t<kHasQueue, TileQueue, Nothing> queue;
+
+    DG_DEVICE Stage* stages() { return reinterpret_cast<Stage*>(this + 1); }
+};
+
+// The same for every GEMM kernel.
+template <class Config>
+struct GemmParams {
+    typename Config::Loader::Params loader;
+    typename Config::Epilogue::Params epilogue;
+    Geometry geometry;
+    typename Config::Scheduler::Params scheduler;
+    typename Config::ScaleLoader::Params scales;
+};
+
+}  // namespace deep_gemm

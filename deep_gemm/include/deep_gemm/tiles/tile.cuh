@@ -1,0 +1,95 @@
+// What all of a GEMM's plug-ins share: its sizes, a unit of work, and the barriers between the CTA's roles.
+#pragma once
+
+#include <deep_gemm/formats.cuh>
+#include <deep_gemm/ptx/copy.cuh>
+#include <deep_gemm/ptx/wgmma.cuh>
+
+namespace deep_gemm {
+
+// At most one of the three is above 1.
+struct ClusterShape {
+    int m;  // 2: a pair takes tiles above each other, and each multicasts half of `b`.
+    int n;  // 2: a pair takes tiles beside each other, and each multicasts half of `a`.
+    int k;  // Split-K: up to 8 CTAs share one tile.
+
+    DG_DEVICE int multicast_size() const { return m * n; }
+    DG_DEVICE int size() const { return multicast_size() * k; }
+};
+
+struct Geometry {
+    int m, n, k_blocks;
+    int stages;  // Buffers between the loaders and the main loop.
+    ClusterShape cluster;
+};
+
+struct alignas(16) Tile {
+    static constexpr int kNoMore = -1, kInvalidK = -1;
+
+    int row, column;
+    int rows;     // Live rows, perhaps none; `kNoMore` ends the work.
+    int d_batch;  // The matrix of the output ...
+    int a_batch;  // ... and of each operand.
+    int b_batch;
+    int k_begin, k_blocks;  // `kInvalidK` with no blocks makes the product NaN.
+
+    // A whole warp calls this.
+    DG_DEVICE Tile in_uniform_registers() const {
+        return {uniform(row),     uniform(column),  uniform(rows),    uniform(d_batch),
+                uniform(a_batch), uniform(b_batch), uniform(k_begin), uniform(k_blocks)};
+    }
+};
+
+// Under a gated epilogue the tile's columns alternate: eight gates, from the first half of `b`, then their eight up
+// values. A thread then holds both operands of each activation, whichever side of the wgmma the weights take.
+constexpr int kGateRun = 8;
+
+// The row of `b` that a column of the product comes from.
+template <bool kGated>
+DG_DEVICE int b_row(uint32_t column, int n) {
+    return kGated ? column / (2 * kGateRun) * kGateRun + column % kGateRun + (column & kGateRun ? n / 2 : 0) : column;
+}
+
+// Hands tiles from the scheduler's warp to the others, each of which releases every tile and counts them itself.
+struct TileQueue {
+    static constexpr uint32_t kDepth = 8;
+
+    Tile tiles[kDepth];
+    StageBarriers barriers[kDepth];
+
+    DG_DEVICE void push(uint32_t index, const Tile& tile) {
+        cursor(index).wait_until_empty(barriers);
+        if (lane_index() == 0) {
+            tiles[index % kDepth] = tile;
+            barriers[index % kDepth].full.arrive();
+        }
+        __syncwarp();
+    }
+
+    // The tile stays valid until this warp releases it.
+    DG_DEVICE const Tile& wait(uint32_t index) {
+        cursor(index).wait_until_full(barriers);
+        return (*this)[index];
+    }
+
+    DG_DEVICE const Tile& operator[](uint32_t index) const { return tiles[index % kDepth]; }
+
+    // One thread speaks for its warp, after the others have read the tile.
+    DG_DEVICE void release(uint32_t index) {
+        __syncwarp();
+        if (lane_index() == 0) barriers[index % kDepth].empty.arrive();
+    }
+
+private:
+    DG_DEVICE static RingCursor cursor(uint32_t index) { return {index % kDepth, index / kDepth % 2}; }
+};
+
+// The parameters, or the shared memory, of a plug-in that has none.
+struct Nothing {};
+
+// Where a thread's four neighbouring columns lie in a tile.
+struct Position {
+    int row, column;
+};
+
+}  // namespace deep_gemm
