@@ -1,93 +1,121 @@
-"""Weight shapes from Hugging Face configs."""
+"""`precompile --model`: the families that a Hugging Face config asks for, and that they cover serving."""
 
 import json
 
 import pytest
+import torch
 
-from deep_gemm.cli.model_config import read_model
+from deep_gemm import cli, jit
+from deep_gemm.cli.model_config import unused_families
 from deep_gemm.errors import InputError
+from deep_gemm.jit import toolchain
+from deep_gemm.nn import FrozenFp8Linear
+from tests import test_planning as calls
+from tests.stub_driver import fake_hopper
 
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-QWEN3_235B = {
-    "hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 64, "num_key_value_heads": 4,
-    "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 1536, "decoder_sparse_step": 1, "mlp_only_layers": [],
-}  # fmt: skip
-QWEN3_NEXT = {
-    "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256, "num_experts": 512,
-    "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
-}  # fmt: skip
-DEEPSEEK_V3 = {
-    "hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128, "q_lora_rank": 1536,
-    "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "n_routed_experts": 256,
-    "n_shared_experts": 1, "moe_intermediate_size": 2048, "first_k_dense_replace": 3, "moe_layer_freq": 1,
-}  # fmt: skip
+SIZES = {"hidden_size": 4096, "num_hidden_layers": 32}
+LLAMA = SIZES | {"model_type": "llama", "intermediate_size": 14336, "num_attention_heads": 32}
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
+FINE_BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+DEEPSEEK_V3 = SIZES | BLOCK_FP8 | {"model_type": "deepseek_v3", "n_routed_experts": 256, "moe_layer_freq": 1}
+DEEPSEEK_V4 = DEEPSEEK_V3 | {"model_type": "deepseek_v4", "index_topk": 512, "hc_mult": 4, "compress_ratios": [4, 128]}
+LLAMA_4 = {
+    "model_type": "llama4",
+    "image_token_index": 200092,
+    "text_config": SIZES | {"model_type": "llama4_text", "num_local_experts": 16, "moe_layers": [1, 3]},
+    "quantization_config": {"config_groups": {"group_0": {"weights": {"block_structure": [128, 128]}}}},
+}
+
+OPTIONAL = {"fp8_per_row", "fp8_32x32", "experts", "logits", "prenorm"}
+# Each config, and those of the optional families that it needs.
+MODELS = {
+    "BF16": (LLAMA | {"num_experts": 0, "quantization_config": None}, set()),
+    "block FP8": (LLAMA | BLOCK_FP8, {"fp8_per_row"}),
+    "another quantisation": (LLAMA | {"quantization_config": {"quant_method": "mxfp8"}}, {"fp8_per_row", "fp8_32x32"}),
+    "Qwen MoE": (SIZES | {"model_type": "qwen3_moe", "num_experts": 128}, {"experts"}),
+    "a list of MoE layers": (DEEPSEEK_V3 | {"moe_layer_freq": [0, 1, 1]}, {"fp8_per_row", "experts"}),
+    "DeepSeek V3.2": (DEEPSEEK_V3 | {"index_n_heads": 64}, {"fp8_per_row", "experts", "logits"}),
+    "DeepSeek V4": (DEEPSEEK_V4, OPTIONAL - {"fp8_32x32"}),
+    "32x32 blocks": (DEEPSEEK_V4 | FINE_BLOCKS, OPTIONAL),
+    "Llama 4": (LLAMA_4, {"fp8_per_row", "experts"}),
+    "nested, with defaults": ({"model_type": "llava", "text_config": {"model_type": "mixtral"}}, OPTIONAL),
+    "unknown": (SIZES | {"model_type": "new"}, OPTIONAL),
+    "GPT-2": ({"model_type": "gpt2", "n_embd": 768}, OPTIONAL),
+}
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(config, tensor_parallel=1, encoding="utf-8"):
+def save(tmp_path):
+    def save(config, encoding="utf-8"):
         (tmp_path / "config.json").write_text(json.dumps(config), encoding=encoding)
-        return read_model(tmp_path, tensor_parallel)
+        return tmp_path
 
-    return read
-
-
-def test_llama_fused_and_apart(read):
-    weights = read(LLAMA_8B)
-    assert weights.dense == [(1024, 4096), (4096, 4096), (4096, 14336), (6144, 4096), (14336, 4096), (28672, 4096)]
-    assert weights.experts == []
-    assert {(3072, 4096), (4096, 2048), (14336, 4096), (4096, 7168)} <= set(read(LLAMA_8B, 2).dense)
+    return save
 
 
-def test_qwen_moe_copies_key_heads_and_splits_experts_only_at_scale_blocks(read):
-    weights = read(QWEN3_235B, 8)
-    assert weights.dense == [(128, 4096), (1024, 4096), (1280, 4096), (4096, 1024)]
-    assert weights.experts == [(16, 3072, 4096), (16, 4096, 1536)]
-    assert {(128, 768, 4096), (128, 4096, 384)} <= set(read(QWEN3_235B, 4).experts)
-    assert (4096, 12288) in read(QWEN3_235B | {"mlp_only_layers": [0]}).dense
+@pytest.mark.parametrize(("config", "needed"), MODELS.values(), ids=MODELS)
+def test_only_what_a_config_rules_out_is_left_out(save, config, needed):
+    assert unused_families(save(config)) == OPTIONAL - needed
 
 
-def test_qwen_with_gated_and_linear_attention_and_a_shared_expert(read):
-    assert {(9216, 2048), (12288, 2048), (2048, 4096), (1024, 2048), (2048, 512)} <= set(read(QWEN3_NEXT).dense)
+def test_a_quantisation_in_a_file_of_its_own_counts(save):
+    (save(LLAMA) / "hf_quant_config.json").touch()
+    assert unused_families(save(LLAMA)) == {"experts", "logits", "prenorm"}
 
 
-def test_deepseek(read):
-    attention = {(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384)}
-    assert attention | {(36864, 7168), (4096, 7168), (7168, 2048)} <= set(read(DEEPSEEK_V3).dense)
-    split = read(DEEPSEEK_V3, 8)
-    assert {(2112, 7168), (3072, 1536), (4096, 512), (4608, 7168), (7168, 2304), (512, 7168)} <= set(split.dense)
-    assert split.experts == [(32, 4096, 7168), (32, 7168, 2048), (256, 512, 7168), (256, 7168, 256)]
-    assert (24576, 7168) in read(DEEPSEEK_V3 | {"q_lora_rank": None}).dense
-    assert (8192, 1536) in read(DEEPSEEK_V3 | {"index_n_heads": 64, "index_head_dim": 128}, 8).dense
+def layer(m, n, k, side):
+    weight = torch.zeros(n, k, dtype=torch.float8_e4m3fn)
+    FrozenFp8Linear(weight, torch.ones(-(-n // side), k // side))(torch.zeros(m, k, dtype=torch.bfloat16))
+
+
+def serve(needed):
+    """Decode and prefill, by every kind of call that a server of such a model makes."""
+    for m in 1, 24, 200, 3000:
+        for n, k in (576, 1024), (2052, 256):
+            layer(m, n, k, 128)
+            calls.dense(m, n, k, operands="bf16").run()
+            if "fp8_32x32" in needed:
+                layer(m, n, k, 32)
+            if "fp8_per_row" in needed:
+                calls.dense(m, n, k, block_n=1).run()
+    steps = [calls.cast("per_block_cast_to_fp8"), calls.packing(False), calls.per_head("bhd,hdr->bhr", "fp8")]
+    steps += [
+        calls.CALLS[name]() for name in ("skip_head_mid", "per_head-bhr,hdr->bhd-fp8", "per_head-bhr,hdr->bhd-bf16")
+    ]
+    if "experts" in needed:
+        steps += [calls.moe(1), calls.moe(300), calls.swiglu("masked")]
+        for operands in "fp8", "bf16":
+            steps += [calls.contiguous("row_ids", operands), calls.masked(operands)]
+    if "logits" in needed:
+        steps += [calls.dense_logits(), calls.paged_logits()]
+    if "prenorm" in needed:
+        steps += [calls.prenorm(16, 4), calls.prenorm(1000, None)]
+    for step in steps:
+        step.run()
+
+
+@pytest.mark.parametrize("name", ["BF16", "Qwen MoE", "a list of MoE layers", "DeepSeek V4", "32x32 blocks", "Llama 4"])
+def test_serving_asks_only_for_kernels_that_were_built(save, monkeypatch, name):
+    config, needed = MODELS[name]
+    built = []
+    monkeypatch.setattr(jit, "build_all", lambda specs, jobs, on_done: built.extend(specs) or [])
+    monkeypatch.setattr(toolchain, "require", lambda: toolchain.Toolchain("nvcc", "nvcc", (13, 0)))
+    assert cli.main(["precompile", "--model", str(save(config)), "--tp", "8", "--max-m", "16"]) == 0
+    with fake_hopper() as driver:
+        serve(needed)
+    launched = {launch.spec for launch in driver.launches}
+    assert len(launched) > 8
+    assert [spec.name for spec in launched - set(built)] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_byte_order_mark(read, encoding):
-    assert read(LLAMA_8B, encoding=encoding) == read(LLAMA_8B)
+def test_a_byte_order_mark(save, encoding):
+    assert unused_families(save(LLAMA, encoding)) == OPTIONAL
 
 
-def test_a_nested_text_config(read):
-    assert read({"hidden_size": 1280, "vision_config": {}, "text_config": LLAMA_8B}) == read(LLAMA_8B)
-
-
-@pytest.mark.parametrize(
-    ("config", "tensor_parallel", "words"),
-    [
-        ({"model_type": "gpt2", "n_embd": 768}, 1, "gpt2.* has no `hidden_size`"),
-        (LLAMA_8B | {"intermediate_size": None}, 1, "has no `intermediate_size`"),
-        (DEEPSEEK_V3 | {"v_head_dim": None}, 1, "has no `v_head_dim`"),
-        (LLAMA_8B | {"hidden_size": "4096"}, 1, "`hidden_size` is '4096'"),
-        (LLAMA_8B, 3, "`num_attention_heads` gives 32, which --tp 3 does not divide"),
-        ([LLAMA_8B], 1, "holds a list"),
-    ],
-)
-def test_errors_name_the_field(read, config, tensor_parallel, words):
-    with pytest.raises(InputError, match=words):
-        read(config, tensor_parallel)
-
-
-def test_a_file_that_is_not_json(tmp_path):
+def test_a_file_that_is_no_config(save, tmp_path):
+    with pytest.raises(InputError, match="holds a list"):
+        unused_families(save([LLAMA]))
     (tmp_path / "model.safetensors").write_bytes(b"\x80\x81")
     with pytest.raises(InputError, match="is not JSON"):
-        read_model(tmp_path / "model.safetensors")
+        unused_families(tmp_path / "model.safetensors")

@@ -1,142 +1,79 @@
-"""The shapes of a model's weights, from its Hugging Face config.
+"""The families of kernels that a model can call, from its Hugging Face config.
 
-A family is told by its fields and not by its name, so fine-tunes and relatives work too. Servers fuse projections that
-transformers keeps apart, and split experts in either of two ways, so every such variant is listed.
+A family serves weights of any shape, so sizes do not matter, nor how a server fuses or splits them. A family is left
+out only if the config shows that the model has no use for it.
 """
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from deep_gemm.errors import InputError
 
-_EXPERT_COUNT_FIELDS = ("n_routed_experts", "num_experts", "num_local_experts")
+# Model types that name their fields as `_FIELDS` expects. Of any other, the lack of a field shows nothing.
+_KNOWN_TYPES = re.compile("deepseek|gemma|glm|kimi|llama|mistral|mixtral|phi|qwen")
+
+# A model needs the family if a field of such a name is set.
+_FIELDS = {
+    "experts": re.compile("expert|moe"),
+    "logits": re.compile("^index|indexer|_index_|sparse_att|(^|_)[dn]sa"),
+    "prenorm": re.compile("(^|_)m?hc(_|$)|hyper_?conn"),
+}
+_QUANTIZATION = re.compile("quant|compression")
+_BLOCK_FIELDS = ("weight_block_size", "block_structure")
 
 
-@dataclass(frozen=True)
-class Weights:
-    """What one GPU holds."""
+def unused_families(path: Path) -> set[str]:
+    """Keys of `catalog.FAMILIES`. `path` is a config.json or its folder."""
+    path = path / "config.json" if path.is_dir() else path
+    config = _read(path)
+    if not _is_understood(config):
+        return set()
+    fields = [(name, value) for name, value in _fields(config) if value]
+    unused = {family for family, pattern in _FIELDS.items() if not any(pattern.search(name) for name, _ in fields)}
 
-    dense: list[tuple[int, int]]  # N, K.
-    experts: list[tuple[int, int, int]]  # Groups, N, K.
-
-
-def read_model(path: Path, tensor_parallel: int = 1) -> Weights:
-    config = _Config(path / "config.json" if path.is_dir() else path, tensor_parallel)
-    attention = _latent_attention if config.optional("kv_lora_rank") else _attention
-    dense = {*attention(config), *_linear_attention(config), *_feed_forward(config)}
-    return Weights(sorted(dense), sorted(set(_routed_experts(config))))
-
-
-class _Config:
-    def __init__(self, path: Path, tensor_parallel: int) -> None:
-        self.path, self.tensor_parallel = path, tensor_parallel
-        try:
-            fields = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is understood.
-        except ValueError as error:
-            raise InputError(f"{path} is not JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise InputError(f"{path} holds a {type(fields).__name__}, but a config is a JSON object")
-        self.fields: dict[str, Any] = fields
-        while isinstance(nested := self.fields.get("text_config"), dict):
-            self.fields = nested
-        self.hidden = self.required("hidden_size")
-
-    def optional(self, name: str) -> int:
-        """Zero if the field is absent or null."""
-        value = self.fields.get(name)
-        if value is not None and (type(value) is not int or value < 0):
-            raise InputError(f"{self.path}: `{name}` is {value!r}, but should be a whole number")
-        return value or 0
-
-    def required(self, name: str) -> int:
-        if value := self.optional(name):
-            return value
-        raise InputError(
-            f"{self.path} (model type {self.fields.get('model_type', 'not given')}) has no `{name}`, so it is not of "
-            "the Llama, Qwen, Qwen-MoE or DeepSeek families. Give its weights as --shape N K instead"
-        )
-
-    def share(self, name: str, times: int = 1) -> int:
-        """One GPU's part of a size."""
-        size = self.required(name) * times
-        if size % self.tensor_parallel:
-            raise InputError(f"{self.path}: `{name}` gives {size}, which --tp {self.tensor_parallel} does not divide")
-        return size // self.tensor_parallel
-
-    @property
-    def experts(self) -> int:
-        return max(map(self.optional, _EXPERT_COUNT_FIELDS))
+    quantization = [value for name, value in fields if _QUANTIZATION.search(name)]
+    if not quantization and not any(path.parent.glob("*quant*.json")):  # Some quantisers keep a file of their own.
+        # Quantised on loading, such weights get 128x128 blocks.
+        return unused | {"fp8_32x32", "fp8_per_row"}
+    # Scales for each row stay, since transformers repeats those of a block.
+    return unused | {"fp8_32x32"} if _has_only_128x128_blocks(quantization) else unused
 
 
-def _attention(config: _Config) -> Iterator[tuple[int, int]]:
-    heads = config.required("num_attention_heads")
-    head_size = config.optional("head_dim") or config.hidden // heads
-    output = config.share("num_attention_heads") * head_size
-    # With fewer key heads than GPUs, each GPU keeps a copy of one.
-    key = max(1, (config.optional("num_key_value_heads") or heads) // config.tensor_parallel) * head_size
-    gated = config.fields.get("attn_output_gate", "linear_num_value_heads" in config.fields)
-    query = 2 * output if gated else output
-    yield from ((n, config.hidden) for n in (query, key, query + 2 * key))
-    yield config.hidden, output
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is understood.
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{path} holds a {type(config).__name__}, but a config is a JSON object")
+    return config
 
 
-def _latent_attention(config: _Config) -> Iterator[tuple[int, int]]:
-    """DeepSeek's. The projections down to the latent sizes are whole on every GPU."""
-    heads = config.share("num_attention_heads")
-    query_rank, key_rank = config.optional("q_lora_rank"), config.required("kv_lora_rank")
-    plain, rotary, value = map(config.required, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-    yield key_rank + rotary, config.hidden
-    if query_rank:
-        yield from ((n, config.hidden) for n in (query_rank, query_rank + key_rank + rotary))
-    yield heads * (plain + rotary), query_rank or config.hidden
-    yield heads * (plain + value), key_rank
-    yield config.hidden, heads * value
-    if index_heads := config.optional("index_n_heads"):
-        yield index_heads * config.required("index_head_dim"), query_rank or config.hidden
-        yield config.required("index_head_dim"), config.hidden
+def _is_understood(config: dict[str, Any]) -> bool:
+    """A nested config may leave out every field that has its default. Then it lacks the width too, or the depth."""
+    while isinstance(nested := config.get("text_config"), dict):
+        config = nested
+    is_known = _KNOWN_TYPES.match(str(config.get("model_type")))
+    return bool(is_known and config.get("hidden_size") and config.get("num_hidden_layers"))
 
 
-def _linear_attention(config: _Config) -> Iterator[tuple[int, int]]:
-    """The layers that Qwen's hybrid models have between those of full attention."""
-    if config.optional("linear_num_value_heads"):
-        key = config.share("linear_num_key_heads") * config.required("linear_key_head_dim")
-        value = config.share("linear_num_value_heads") * config.required("linear_value_head_dim")
-        yield from ((n, config.hidden) for n in (value, 2 * key + value, 2 * key + 2 * value))
-        yield config.hidden, value
+def _fields(value: object) -> Iterator[tuple[str, Any]]:
+    """Every name and value, at any depth."""
+    if isinstance(value, dict):
+        yield from ((name.lower(), inner) for name, inner in value.items())
+        value = list(value.values())
+    if isinstance(value, list):
+        for inner in value:
+            yield from _fields(inner)
 
 
-def _feed_forward(config: _Config) -> Iterator[tuple[int, int]]:
-    """Dense layers and shared experts."""
-    widths = []
-    if not config.experts or _has_dense_layers(config):
-        widths.append(config.share("intermediate_size"))
-    if config.optional("shared_expert_intermediate_size"):
-        widths.append(config.share("shared_expert_intermediate_size"))
-    if shared := config.optional("n_shared_experts"):
-        # Under expert parallelism each GPU keeps the shared expert whole.
-        widths += [config.share("moe_intermediate_size", shared), config.required("moe_intermediate_size") * shared]
-    for width in widths:
-        yield from ((width, config.hidden), (2 * width, config.hidden), (config.hidden, width))
-
-
-def _has_dense_layers(config: _Config) -> bool:
-    every = max(config.optional("decoder_sparse_step"), config.optional("moe_layer_freq"))
-    return bool(config.optional("first_k_dense_replace") or config.fields.get("mlp_only_layers") or every > 1)
-
-
-def _routed_experts(config: _Config) -> Iterator[tuple[int, int, int]]:
-    if not config.experts:
-        return
-    gpus = config.tensor_parallel
-    width = config.optional("moe_intermediate_size") or config.required("intermediate_size")
-    # Expert parallelism gives a GPU some of the experts. Tensor parallelism gives it whole scale blocks of each.
-    splits = [(-(-config.experts // gpus), width)]
-    if width % (128 * gpus) == 0:
-        splits.append((config.experts, width // gpus))
-    for groups, part in splits:
-        yield from ((groups, 2 * part, config.hidden), (groups, config.hidden, part))
+def _has_only_128x128_blocks(quantization: list[Any]) -> bool:
+    fields = [(name, value) for name, value in _fields(quantization) if value]
+    blocks = [value for name, value in fields if name in _BLOCK_FIELDS]
+    has_groups_of_32 = any(value == 32 or str(value).lower().startswith("mx") for _, value in fields)
+    return bool(blocks) and all(block == [128, 128] for block in blocks) and not has_groups_of_32

@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from deep_gemm import jit
-from deep_gemm.cli.model_config import read_model
+from deep_gemm.cli.model_config import unused_families
 from deep_gemm.configs import catalog
 from deep_gemm.errors import InputError, JitError
 from deep_gemm.jit import bundle, toolchain
@@ -32,10 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("N", "K"),
         help="the kernels for one NxK weight; may be repeated",
     )
-    what.add_argument("--model", type=Path, metavar="CONFIG", help="a Hugging Face config.json, or its folder")
-    parser.add_argument("--tp", type=_positive, metavar="N", help="the GPUs that --model is split over (default: 1)")
+    what.add_argument(
+        "--model", type=Path, metavar="CONFIG", help="the kernels that serve a Hugging Face config.json, or its folder"
+    )
     parser.add_argument(
-        "--max-m", type=_positive, default=_ANY_M, metavar="M", help="the most rows in a dense call (default: any)"
+        "--tp", type=_positive, metavar="N", help="the GPUs that --model is split over; its kernels serve any split"
+    )
+    parser.add_argument(
+        "--max-m",
+        type=_positive,
+        default=_ANY_M,
+        metavar="M",
+        help="the most rows in a call, for --shape (default: any)",
     )
     parser.add_argument("--wheel", type=Path, metavar="DIR", help="also pack the kernels as a package, into DIR")
     parser.add_argument("-j", "--jobs", type=_positive, help="compiles at a time (default: one a core, up to 32)")
@@ -62,15 +70,13 @@ def _chosen_specs(args: argparse.Namespace) -> list[jit.KernelSpec]:
     if not (args.all or args.shape or args.model):
         raise InputError("say what to compile: --all, --shape N K or --model config.json")
     specs = list(catalog.all_specs()) if args.all else []
-    dense, experts = list(args.shape), []
     if args.model:
-        weights = read_model(args.model, args.tp or 1)
-        dense += weights.dense
-        experts += weights.experts
-    for n, k in dense:
+        unused = unused_families(args.model)
+        families = [family for family in catalog.FAMILIES if family not in unused]
+        print(f"Kernel families for {args.model}: {', '.join(families)}", flush=True)
+        specs += [spec for family in families for spec in catalog.FAMILIES[family]]
+    for n, k in args.shape:
         specs += catalog.dense_specs(n, k, args.max_m)
-    if experts:
-        specs += catalog.FAMILIES["experts"]
     return list(dict.fromkeys(specs))
 
 

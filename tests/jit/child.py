@@ -70,7 +70,7 @@ def command(*arguments):
     catalog = types.ModuleType("deep_gemm.configs.catalog")
     catalog.all_specs = lambda: [spec(value) for value in range(3)]
     catalog.dense_specs = lambda n, k, max_m: [spec(0), spec(1, f"dense_{n}_{k}_{max_m}")]
-    catalog.expert_specs = lambda groups, n, k: [spec(2, f"experts_{groups}_{n}_{k}")]
+    catalog.FAMILIES = {name: [spec(2, name)] for name in ("casts", "fp8", "fp8_32x32", "experts", "logits")}
     sys.modules[catalog.__name__] = importlib.import_module("deep_gemm.configs").catalog = catalog
     sys.exit(importlib.import_module("deep_gemm.cli").main(arguments))
 

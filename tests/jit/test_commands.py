@@ -42,15 +42,12 @@ def test_the_command_that_a_forbidden_compile_suggests_works_as_it_is(machine):
     machine.run("load(2)")
 
 
-def test_precompile_builds_a_models_dense_and_expert_kernels(machine):
-    config = {"hidden_size": 512, "num_attention_heads": 4, "num_experts": 8, "moe_intermediate_size": 384}
+def test_precompile_builds_the_families_that_a_model_needs(machine):
+    config = {"model_type": "qwen3_moe", "hidden_size": 512, "num_hidden_layers": 2, "num_experts": 8}
     (machine.root / "config.json").write_text(json.dumps(config))
-    machine.command("precompile", "--model", "config.json", "--tp", 2, "--max-m", 9)
-    dense, experts = (
-        ["dense_256_512_9", "dense_512_256_9", "dense_768_512_9"],
-        ["experts_4_512_384", "experts_4_768_512"],
-    )
-    assert machine.compiled() == [*dense, *experts, "fill_0"]
+    result = machine.command("precompile", "--model", "config.json", "--tp", 3, "--max-m", 9, "--shape", 8, 16)
+    assert "config.json: casts, fp8, experts" in result.stdout
+    assert machine.compiled() == ["casts", "dense_8_16_9", "experts", "fill_0", "fp8"]
 
 
 @pytest.mark.parametrize(
