@@ -49,7 +49,7 @@ public:
 private:
     int64_t derive(const Value& value, std::string_view what) const {
         PyObject* item = items_[value.index];
-        int64_t result = PyLong_AsLongLong(item);
+        int64_t result = PyLong_AsLong(item);
         if (result == -1 && PyErr_Occurred()) {
             explain(item, what, "an integer");
         }

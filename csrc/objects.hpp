@@ -17,8 +17,10 @@ inline py::object owned(PyObject* result) {
     return py::reinterpret_steal<py::object>(result);
 }
 
+static_assert(sizeof(long) == sizeof(int64_t));  // Python converts to `long` faster than to `long long`.
+
 inline int64_t as_integer(py::handle object) {
-    const int64_t result = PyLong_AsLongLong(object.ptr());
+    const int64_t result = PyLong_AsLong(object.ptr());
     if (result == -1 && PyErr_Occurred()) {
         throw py::error_already_set();
     }
@@ -27,16 +29,22 @@ inline int64_t as_integer(py::handle object) {
 
 inline py::object interned(const std::string& text) { return owned(PyUnicode_InternFromString(text.c_str())); }
 
-// The name of an attribute. It is never freed, so a static one is safe when the interpreter exits.
-class Attribute {
+// A property or method of a class, looked up once for all its instances.
+class Member {
 public:
-    explicit Attribute(const char* name) : name_(interned(name).release()) {}
+    Member(py::handle type, const char* name) : member_(type.attr(name)) {}
 
-    py::object of(py::handle object) const { return owned(PyObject_GetAttr(object.ptr(), name_.ptr())); }
-    py::object call(py::handle object) const { return owned(PyObject_CallMethodNoArgs(object.ptr(), name_.ptr())); }
+    py::object of(py::handle object) const {
+        return owned(Py_TYPE(member_.ptr())->tp_descr_get(member_.ptr(), object.ptr(), nullptr));
+    }
+
+    py::object call(py::handle object) const {
+        PyObject* self = object.ptr();
+        return owned(PyObject_Vectorcall(member_.ptr(), &self, 1, nullptr));
+    }
 
 private:
-    py::handle name_;
+    py::object member_;
 };
 
 }  // namespace deep_gemm

@@ -1,6 +1,7 @@
 // A sequence of launches, with the names of their arguments and the scratch memory that they pass on to each other.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -23,11 +24,15 @@ public:
         }
     }
 
-    // Takes the keyword arguments of a vector call. Needs the GIL.
-    void launch(CUstream stream, PyObject* const* values, PyObject* keywords) {
-        PyObject* items[kMaxArguments] = {};
+    // `find(name)` borrows an argument, or gives null. Needs the GIL.
+    template <typename Find>
+    void launch(CUstream stream, Find find) {
+        PyObject* items[kMaxArguments];
+        std::fill_n(items, scratch_bytes_.size(), Py_None);
         for (size_t i = 0; i < names_.size(); ++i) {
-            items[scratch_bytes_.size() + i] = values[position(names_[i].ptr(), keywords)];
+            if (!(items[scratch_bytes_.size() + i] = find(names_[i].ptr()))) {
+                fail<py::type_error>("launch: the argument `{}` is missing", names_[i].cast<std::string>());
+            }
         }
         // torch gives freed memory only to later work on the same stream, so it need not outlive this function.
         const std::vector<py::object> scratch = allocate_scratch(items);
@@ -40,20 +45,6 @@ private:
     static constexpr size_t kMaxArguments = 64;
     static constexpr int64_t kScratchAlignment = 256;
 
-    // Keywords in source code are interned, so comparing addresses is nearly always enough.
-    static Py_ssize_t position(PyObject* name, PyObject* keywords) {
-        const Py_ssize_t count = keywords == nullptr ? 0 : PyTuple_GET_SIZE(keywords);
-        for (const bool by_text : {false, true}) {
-            for (Py_ssize_t i = 0; i < count; ++i) {
-                PyObject* keyword = PyTuple_GET_ITEM(keywords, i);
-                if (by_text ? PyUnicode_Compare(keyword, name) == 0 : keyword == name) {
-                    return i;
-                }
-            }
-        }
-        fail<py::type_error>("launch: the argument `{}` is missing", PyUnicode_AsUTF8(name));
-    }
-
     // Puts the buffers' addresses first in `items`, and returns the objects that must live while those are used.
     std::vector<py::object> allocate_scratch(PyObject** items) const {
         if (scratch_bytes_.empty()) {
@@ -65,9 +56,8 @@ private:
             const int64_t bytes = Arguments("launch", items).integer(scratch_bytes_[i], "scratch", 0, 1ll << 56);
             offsets[i + 1] = offsets[i] + aligned(bytes);
         }
-        static const Attribute data_ptr("data_ptr");
         std::vector<py::object> objects{allocate_(offsets[scratch_bytes_.size()] + kScratchAlignment)};
-        const int64_t start = aligned(as_integer(data_ptr.call(objects[0])));
+        const int64_t start = aligned(as_integer(objects[0].attr("data_ptr")()));
         for (size_t i = 0; i < scratch_bytes_.size(); ++i) {
             items[i] = objects.emplace_back(py::int_(start + offsets[i])).ptr();
         }

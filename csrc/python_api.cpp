@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "plan.hpp"
+#include "reader.hpp"
 
 namespace py = pybind11;
 
@@ -25,6 +26,18 @@ struct type_caster<deep_gemm::Value> {
         }
         std::tie(value.index, value.times, value.per, value.multiple_of) = cast_op<Fields>(fields);
         return value.index >= 0 && value.per > 0 && value.multiple_of > 0;
+    }
+};
+
+template <>
+struct type_caster<deep_gemm::Role> {
+    PYBIND11_TYPE_CASTER(deep_gemm::Role, const_name("Role"));
+
+    bool load(handle source, bool) {
+        using Fields = std::tuple<object, int, bool, int, int, decltype(value.any_strides)>;
+        const auto [name, kind, written, may_be, row_axis, any_strides] = source.cast<Fields>();
+        value = {name, static_cast<deep_gemm::Role::Kind>(kind), written, may_be, row_axis, any_strides};
+        return true;
     }
 };
 
@@ -68,11 +81,41 @@ void define_fast(py::handle scope, const char* name) {
                                         : PyCFunction_New(&method, nullptr));
 }
 
+// Python has checked the type of a method's `self`, and a full cast would look the class up again.
+template <typename Class>
+Class& unwrap(PyObject* self) {
+    auto held = reinterpret_cast<py::detail::instance*>(self)->get_value_and_holder();
+    if (!held.holder_constructed()) {
+        throw py::type_error("the object has not been initialised");
+    }
+    return *held.value_ptr<Class>();
+}
+
 CUstream as_stream(PyObject* handle) { return reinterpret_cast<CUstream>(as_integer(handle)); }
 
 py::object launch(PyObject* self, PyObject* const* items, PyObject* keywords) {
-    py::handle(self).cast<Plan&>().launch(as_stream(items[0]), items + 1, keywords);
+    unwrap<Plan>(self).launch(as_stream(items[0]), [&](PyObject* name) -> PyObject* {
+        for (const bool by_text :
+             {false, true}) {  // Keywords in source code are interned, so the first pass finds them.
+            for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
+                PyObject* keyword = PyTuple_GET_ITEM(keywords, i);
+                if (by_text ? PyUnicode_Compare(keyword, name) == 0 : keyword == name) {
+                    return items[1 + i];
+                }
+            }
+        }
+        return nullptr;
+    });
     return py::none();
+}
+
+py::object launch_with(PyObject* self, PyObject* const* items, PyObject*) {
+    unwrap<Plan>(self).launch(as_stream(items[0]), [&](PyObject* name) { return PyDict_GetItem(items[1], name); });
+    return py::none();
+}
+
+py::object read_arguments(PyObject* self, PyObject* const* items, PyObject*) {
+    return unwrap<Reader>(self).read(items[0], items[1] == Py_True);
 }
 
 py::object green_sms(PyObject*, PyObject* const* items, PyObject*) {
@@ -89,6 +132,13 @@ PYBIND11_MODULE(_C, module) {
 
     module.doc() = "The native launcher. Use it through deep_gemm.runtime.";
     input_error = py::object(py::module_::import("deep_gemm.errors").attr("InputError")).release();
+    py::register_local_exception_translator([](std::exception_ptr thrown) {
+        try {
+            std::rethrow_exception(thrown);
+        } catch (const InputError& error) {
+            PyErr_SetString(input_error.ptr(), error.what());
+        }
+    });
 
     py::class_<Kernel>(module, "Kernel", py::module_local())
         .def(py::init<std::string, std::string>(), "cubin"_a, "name"_a);
@@ -113,6 +163,11 @@ PYBIND11_MODULE(_C, module) {
     plan.def(py::init<std::vector<Launch>, std::vector<std::string>, std::vector<Value>, py::object>(), "launches"_a,
              "names"_a, "scratch"_a, "allocate"_a);
     define_fast<launch, 1>(plan, "launch");
+    define_fast<launch_with, 2>(plan, "launch_with");
+
+    py::class_<Reader> reader(module, "Reader", py::module_local());
+    reader.def(py::init<std::vector<Role>>(), "roles"_a).def("overlaps", &Reader::overlaps);
+    define_fast<read_arguments, 2>(reader, "read");
 
     define_fast<green_sms, 2>(module, "green_context_sms");
 }

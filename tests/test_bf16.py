@@ -130,11 +130,11 @@ def test_k_group_is_blind_to_its_neighbours(device):
 def test_megatron_layer(device):
     """Its experts: the forward pass on row ids, and the weight gradient with a `c` of its own."""
     forward = Contiguous(device, "row_ids", [128, 0, 256], 128, 192, operands="bf16")
-    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(forward.a, forward.b, forward.d, m_indices=forward.routing)
+    deep_gemm.m_grouped_bf16_gemm_nt_contiguous(forward.a, forward.b, forward.d, grouped_layout=forward.routing)
     forward.check()
     backward = KGrouped(device, "tn", [128, 0, 256], 128, 192, c="separate", operands="bf16")
     deep_gemm.k_grouped_bf16_gemm_tn_contiguous(
-        backward.a, backward.b, backward.d, ks=backward.sizes, ks_tensor=backward.routing, c=backward.c
+        backward.a, backward.b, backward.d, ks=backward.sizes, grouped_layout=backward.routing, c=backward.c
     )
     backward.check()
 

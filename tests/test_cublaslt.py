@@ -60,7 +60,8 @@ def test_torch_keeps_its_precision_settings(device):
 def test_weights_may_require_gradients(device):
     case = Library(device, 16, 16, 16)
     case.b.requires_grad_()
-    assert not case.output().requires_grad
+    with pytest.raises(RuntimeError, match="cublaslt_gemm_nt has no backward"):
+        case.output().sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from deep_gemm.configs import catalog
 from deep_gemm.errors import JitError
 from deep_gemm.jit import bundle, toolchain
 from deep_gemm.jit.store import Store, read_entry
-from deep_gemm.runtime import plan, settings
+from deep_gemm.runtime import plan
 from tests.support.cases import Dense
 from tests.support.checks import assert_same_bits
 
@@ -28,7 +28,7 @@ def start_afresh(patch, cache):
         patch.delenv(variable, raising=False)
     patch.setattr(bundle, "installed", lambda: None)
     patch.setattr(plan, "_kernels", {})
-    settings.forget_plans()
+    plan.cache.clear()
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def first_run(tmp_path_factory):
         patch.setenv("DG_JIT_USE_NVRTC", "0")
         results = multiply()
     yield cache, results
-    settings.forget_plans()
+    plan.cache.clear()
 
 
 @pytest.fixture

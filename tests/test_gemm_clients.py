@@ -65,9 +65,9 @@ def test_torchao_weight_gradient_with_a_zero_c_and_sliced_scales(device):
 def test_lightllm_with_lists_as_pairs(device):
     dense, ids = Dense(device, 37, 256, 512), Contiguous(device, "row_ids", [37, 130], 256, 512)
     masked = Masked(device, [5, 0, 30], 32, 256, 512)
-    deep_gemm.gemm_fp8_fp8_bf16_nt([*dense.lhs], [*dense.rhs], dense.d)
-    deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_contiguous([*ids.lhs], [*ids.rhs], ids.d, ids.routing)
-    deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_masked([*masked.lhs], [*masked.rhs], masked.d, masked.routing, 12)
+    deep_gemm.fp8_gemm_nt([*dense.lhs], [*dense.rhs], dense.d)
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous([*ids.lhs], [*ids.rhs], ids.d, ids.routing)
+    deep_gemm.m_grouped_fp8_gemm_nt_masked([*masked.lhs], [*masked.rhs], masked.d, masked.routing, 12)
     for case in (dense, ids, masked):
         case.check()
 
@@ -91,12 +91,8 @@ def test_grouped_fp8_fp4_names_are_the_same_functions(form):
     assert getattr(deep_gemm, f"m_grouped_fp8_fp4_gemm_{form}") is getattr(deep_gemm, f"m_grouped_fp8_gemm_{form}")
 
 
-@pytest.mark.parametrize(
-    "options",
-    [(None, None, None, "nk", False), ((1, 128, 128), "nk"), (None, "mnk", True)],
-    ids=["current", "before_recipe_a", "before_recipe_a_with_cast_flag"],
-)
-def test_options_by_position(device, options):
+def test_options_by_position(device):
+    options = None, None, None, "nk", False
     dense, ids = Dense(device, 37, 256, 256), Contiguous(device, "row_ids", [37, 130], 256, 256)
     masked = Masked(device, [5, 0, 30], 32, 256, 256)
     deep_gemm.fp8_gemm_nt(dense.lhs, dense.rhs, dense.d, None, *options)
@@ -113,35 +109,16 @@ def test_compiled_dims_is_only_a_hint(device):
         assert_same_bits(case.output(compiled_dims=dims), expected, f"with compiled_dims={dims!r}")
 
 
-@pytest.mark.parametrize("keyword", ["grouped_layout", "m_indices"])
-def test_keywords_of_the_contiguous_call(device, keyword):
+def test_keywords_of_the_contiguous_call(device):
     case = Contiguous(device, "row_ids", [37, 130], 256, 256)
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a=case.lhs, b=case.rhs, d=case.d, **{keyword: case.routing})
+    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(a=case.lhs, b=case.rhs, d=case.d, grouped_layout=case.routing)
     case.check()
 
 
-@pytest.mark.parametrize(("host", "tensor"), [("ks_cpu", "grouped_layout"), ("ks", "ks_tensor")])
+@pytest.mark.parametrize("host", ["ks_cpu", "ks"])
 @pytest.mark.parametrize("form", ["nt", "tn"])
-def test_keywords_of_the_k_grouped_calls(device, form, host, tensor):
+def test_keywords_of_the_k_grouped_calls(device, form, host):
     case = KGrouped(device, form, [128, 256], 128, 128, c="separate")
     gemm = getattr(deep_gemm, f"k_grouped_fp8_gemm_{form}_contiguous")
-    gemm(a=case.lhs, b=case.rhs, d=case.d, c=case.c, **{host: case.sizes, tensor: case.routing})
-    case.check()
-
-
-@pytest.mark.parametrize("transposed", [False, True], ids=["mn_by_blocks", "blocks_by_mn"])
-def test_first_release_weight_gradient(device, transposed):
-    case = Dense(device, 200, 136, 384, block_n=1, dtype=torch.float32, c="in_place")
-    lhs, rhs = ((data, scales.T.contiguous() if transposed else scales) for data, scales in (case.lhs, case.rhs))
-    case.reset()
-    deep_gemm.wgrad_gemm_fp8_fp8_fp32_nt(lhs, rhs, case.d)
-    case.check()
-
-
-@pytest.mark.parametrize("sizes", [[128, 256], [16, 144, 0, 400, 128]], ids=str)
-def test_first_release_k_grouped_weight_gradient(device, sizes):
-    case = KGrouped(device, "nt", sizes, 200, 136, values="integer")
-    lhs, rhs = ((data, scales.T.contiguous()) for data, scales in (case.lhs, case.rhs))
-    case.reset()
-    deep_gemm.k_grouped_wgrad_gemm_fp8_fp8_fp32_nt(lhs, rhs, case.d, sizes)
+    gemm(a=case.lhs, b=case.rhs, d=case.d, c=case.c, grouped_layout=case.routing, **{host: case.sizes})
     case.check()

@@ -45,7 +45,7 @@ DENSE_FAULTS = {
     "scale_a_lacks_a_row": ("scale_a", lambda s: s[:-1], ["scales of `a`", "(39, 4)", "(40, 4)"]),
     "scale_a_is_transposed": ("scale_a", lambda s: s.T, ["scales of `a`", "(4, 40)", "(40, 4)"]),
     "scale_b_lacks_a_block": ("scale_b", lambda s: s[:, :3], ["scales of `b`", "(3, 3)", "(3, 4)"]),
-    "scale_a_is_fp16": ("scale_a", lambda s: s.half(), ["scales of `a`", "float16", "float32"]),
+    "scale_a_is_integer": ("scale_a", lambda s: s.short(), ["scales of `a`", "int16", "float32"]),
     "scale_b_is_fp64": ("scale_b", lambda s: s.double(), ["scales of `b`", "float64", "float32"]),
     "d_lacks_a_row": ("d", lambda d: d[:-1], ["`d`", "39", "40"]),
     "d_is_narrow": ("d", lambda d: d[:, :256], ["`d`", "256", "264"]),

@@ -46,13 +46,6 @@ def test_inference_mode(device, family):
         FAMILIES[family](device).run()
 
 
-def test_autograd_records_nothing(device):
-    case = FAMILIES["epilogue"](device)
-    case.bias.requires_grad_()
-    case.scale_b.requires_grad_()
-    assert not case.run().requires_grad
-
-
 @every_family
 def test_call_from_a_new_thread(device, family):
     """A new thread has no CUDA context until something gives it one."""

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from deep_gemm import _C, jit
-from deep_gemm.configs.launch import Arg, Launch, TensorMap
+from deep_gemm.configs.launch import Arg, Launch, Scratch, TensorMap
 from deep_gemm.errors import InputError
 from deep_gemm.jit.layout import FLOAT32, INT32, INT64, POINTER, TENSOR_MAP, Struct
 from deep_gemm.jit.spec import KernelSpec
@@ -208,7 +208,7 @@ class TestSequences:
         monkeypatch.setattr(torch, "empty", lambda *a, **k: allocations.append(empty(*a, **k)) or allocations[-1])
         scratch = {"first": 5, "second": Arg("rows", times=3), "third": 300}
         launches = [Launch(SPEC, {"out.data": Arg(name)}, (1,)) for name in scratch]
-        make_plan(launches, -1, True, scratch).launch(STREAM, rows=rows)
+        make_plan([*map(Scratch._make, scratch.items()), *launches], -1, True).launch(STREAM, rows=rows)
         (memory,) = allocations
         first, second, third = (launch["out.data"] for launch in driver.launches)
         assert first % 256 == second % 256 == third % 256 == 0

@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from deep_gemm.ops import logits_launch
-from deep_gemm.ops.logits import fp8_mqa_logits, fp8_paged_mqa_logits, get_paged_mqa_logits_metadata
+from deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits, get_paged_mqa_logits_metadata
+from deep_gemm.ops import logits_operations
 from deep_gemm.runtime import settings
 from deep_gemm.testing import assert_bitwise_equal, calc_diff
 from tests.support.gpu import captured, launches
@@ -24,14 +24,14 @@ POISON = 2.0**100
 @pytest.fixture
 def untouched(device, monkeypatch):
     """Gives results poisoned storage with guard rows. Returns what entries that are not cleaned must hold."""
-    allocate, guards = logits_launch._empty, []
+    allocate, guards = logits_operations._empty, []
 
     def guarded(q, rows, columns, dtype):
         storage = allocate(q, rows + 16, columns, dtype).fill_(POISON)
         guards.extend([storage[:8], storage[-8:], storage[:, columns:]])
         return storage[8:-8]
 
-    monkeypatch.setattr(logits_launch, "_empty", guarded)
+    monkeypatch.setattr(logits_operations, "_empty", guarded)
     yield POISON if device == "cuda" else -torch.inf
     assert all((guard == POISON).all() for guard in guards)
 

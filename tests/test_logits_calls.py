@@ -5,18 +5,18 @@ import re
 import pytest
 import torch
 
-from deep_gemm import jit
-from deep_gemm.configs import logits as kernels
-from deep_gemm.errors import InputError
-from deep_gemm.ops import logits_launch
-from deep_gemm.ops.logits import (
+from deep_gemm import (
     fp8_fp4_mqa_logits,
     fp8_fp4_paged_mqa_logits,
     fp8_mqa_logits,
     fp8_paged_mqa_logits,
     get_paged_mqa_logits_metadata,
+    jit,
 )
-from deep_gemm.runtime.positional import TensorMap
+from deep_gemm.configs import logits as kernels
+from deep_gemm.configs.launch import TensorMap
+from deep_gemm.errors import InputError
+from deep_gemm.ops import logits_operations
 from tests.stub_driver import STREAM, fake_hopper
 from tests.support.logits import dense_case, paged_case
 
@@ -120,17 +120,17 @@ def off_by_one_byte(tensor):
 @pytest.mark.parametrize(
     ("index", "change", "message"),
     [
-        (0, lambda q: q.float(), "`q` is torch.float32"),
-        (0, lambda q: q[0], "`q` has shape (64, 128), but needs [M, H, D]"),
+        (0, lambda q: q.float(), "`q` has dtype torch.float32"),
+        (0, lambda q: q[0], "`q` has shape (64, 128), but must have 3 dimensions"),
         (0, lambda q: q[:, :32], "`q` has strides"),
         (0, lambda q: q[:, :8].contiguous(), "`q` has 8 heads of 128"),
         (0, off_by_one_byte, "`q` starts at"),
         (0, lambda q: (q, HINT), "FP4"),
-        (1, lambda kv: (kv[0][:, :64], kv[1]), "`kv[0]` has shape (301, 64), but needs [N, 128]"),
+        (1, lambda kv: (kv[0][:, :64], kv[1]), "`kv[0]` has shape (301, 64), but the heads of `q` need (301, 128)"),
         (1, lambda kv: (kv[0], kv[1][1:]), "`kv[1]` has shape (300,)"),
         (2, lambda weights: weights[1:], "`weights` has shape (6, 64)"),
         (2, lambda weights: weights.to("meta"), "`weights` is on meta"),
-        (3, lambda starts: starts.long(), "`cu_seq_len_k_start` is torch.int64"),
+        (3, lambda starts: starts.long(), "`cu_seq_len_k_start` has dtype torch.int64"),
         (4, lambda ends: ends[:1].expand(7), "`cu_seq_len_k_end` has strides"),
     ],
 )
@@ -146,10 +146,10 @@ def test_bad_dense_tensors(index, change, message):
     [
         (0, lambda q: q.new_empty(3, 9, 64, 128), "next_n = 9"),
         (1, lambda cache: cache[:, :16], "pages of 16 keys"),
-        (1, lambda cache: cache[..., :128], "needs [pages, block_kv, 1, 132]"),
+        (1, lambda cache: cache[..., :128], "need (9, 64, 1, 132)"),
         (1, lambda cache: cache[:, ::2], "`kv_cache` has strides"),
         (1, off_by_one_byte, "`kv_cache` starts at"),
-        (3, lambda lengths: lengths[:, None], "`context_lens` has shape (3, 1), but needs [3, 2]"),
+        (3, lambda lengths: lengths[:, None], "`context_lens` has shape (3, 1), but `q` needs (3, 2)"),
         (4, lambda table: table[:2], "`block_table` has shape"),
         (4, lambda table: table[:, ::2], "`block_table` has strides"),
         (6, lambda _: -1, "`max_context_len` is -1"),
@@ -181,7 +181,7 @@ def test_bad_options(options, keywords, error, message):
 def test_bad_metadata_arguments():
     with pytest.raises(InputError, match="`block_kv` is 16"):
         get_paged_mqa_logits_metadata(HINT, 16, 132)
-    with pytest.raises(TypeError, match="`context_lens` is a list"):
+    with pytest.raises(TypeError, match="`context_lens` is list"):
         get_paged_mqa_logits_metadata([1], 64, 132)
 
 
@@ -206,8 +206,8 @@ def test_torch_compile_keeps_one_graph_for_any_size():
 def test_fake_results_match_real_ones():
     q, (keys, scales), *rest = dense()
     tests = "test_faketensor"
-    torch.library.opcheck(logits_launch.dense.traced, (q, keys, scales, *rest, False, 50, BF16), test_utils=tests)
-    torch.library.opcheck(logits_launch.paged.traced, (*paged()[:5], 130, True, FP32), test_utils=tests)
+    torch.library.opcheck(logits_operations.dense.operator, (q, keys, scales, *rest, False, 50, BF16), test_utils=tests)
+    torch.library.opcheck(logits_operations.paged.operator, (*paged()[:5], 130, True, FP32), test_utils=tests)
 
 
 _SPREAD = [kernels.dense_config(64, 128).spec, kernels.paged_config(64, 128, 8).spec]

@@ -11,8 +11,8 @@ import deep_gemm
 from deep_gemm import jit
 from deep_gemm.configs import moe as kernels
 from deep_gemm.ops import moe
+from deep_gemm.ops.gemm.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.ops.moe import fp8_moe
-from deep_gemm.ops.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.reference.quantize import cast_to_fp8
 from tests.stub_driver import STREAM, fake_hopper
 from tests.support import gpu
@@ -177,13 +177,13 @@ def test_four_launches_hand_their_buffers_on():
     assert all(launch.pdl and launch.stream == STREAM for launch in launches)
     assert (dispatch.grid, combine.grid) == ((101, 1, 1), (301, 1, 1))
     sizes = {"choices.first_expert": 2, "choices.experts": 5, "choices.tokens": 301, "choices.top_k": 3}
-    sizes |= {"x_stride": 256, "hidden": 256, "scale_stride": 904, "tokens_per_cta": 3}
+    sizes |= {"x_stride": 256, "hidden": 256, "scale_stride": 912, "tokens_per_cta": 3}
     assert sizes.items() <= dispatch.values.items()
     assert (dispatch["x"], dispatch["choices.ids"]) == (call["x"].data_ptr(), call["topk_ids"].data_ptr())
-    assert (dispatch["data"], dispatch["scales"]) == (first["operands.a"].address, first["operands.scale_a.data"])
+    assert (dispatch["data"], dispatch["scales"]) == (first["loader.a"].address, first["scales.a.data"])
     assert dispatch["ends"] == first["scheduler.layout.values"] == second["scheduler.layout.values"]
     assert combine.values == {
-        "outputs": second["output.d.data"],
+        "outputs": second["epilogue.output.d.data"],
         "rows": dispatch["rows"],
         "weights": call["topk_weights"].data_ptr(),
         "y": y.data_ptr(),

@@ -40,7 +40,6 @@ LAYOUT = {
     "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor": (
         "sf grouped_layout ks_cpu gran_k k_alignment use_psum_layout"
     ),
-    "get_col_major_tma_aligned_tensor": "x",
     "get_theoretical_mk_alignment_for_contiguous_layout": "expected_m num_groups",
     **{f"{verb}_alignment_for_contiguous_layout": "" for verb in ("set_mk", "get_mk", "get_m", "get_k")},
 }
@@ -91,12 +90,7 @@ OPERATIONS = {
     "tf32_hc_prenorm_gemm": "a b d sqr_sum num_splits",
     "transform_sf_into_required_layout": "sf mn k recipe num_groups is_sfa disable_ue8m0_cast psum_layout",
 }
-OLD_NAMES = {
-    "gemm_fp8_fp8_bf16_nt": "lhs rhs out",
-    "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous": "lhs rhs out m_indices",
-    "m_grouped_gemm_fp8_fp8_bf16_nt_masked": "lhs rhs out masked_m expected_m",
-    "wgrad_gemm_fp8_fp8_fp32_nt": "lhs rhs out",
-    "k_grouped_wgrad_gemm_fp8_fp8_fp32_nt": "lhs rhs out batch_sizes",
+ALIASES = {
     **{f"{kind}_m_grouped_gemm_nt_masked": "a b d masked_m expected_m" for kind in ("fp8", "bf16")},
     **dict.fromkeys(["fp4_gemm_nt", "m_grouped_fp4_gemm_nt_contiguous", "m_grouped_fp4_gemm_nt_masked"], "a b d"),
 }
@@ -109,14 +103,14 @@ SETTINGS = dict.fromkeys(
     ],
     "",
 )
+MEGA_MOE = ["fp8_mega_moe", "mega_moe_pre_dispatch_sm90"]
 MODULES = {
-    "deep_gemm": OPERATIONS | OLD_NAMES | SETTINGS | MATH | LAYOUT | TIMING,
-    "deep_gemm.utils": MATH | LAYOUT | TIMING,
+    "deep_gemm": OPERATIONS | ALIASES | SETTINGS | MATH | LAYOUT,
+    "deep_gemm.utils": MATH | LAYOUT,
     "deep_gemm.utils.math": MATH,
     "deep_gemm.utils.layout": LAYOUT,
     "deep_gemm.testing": TIMING | TESTING,
     "deep_gemm.epilogue": {"Identity": "", "Alpha": "alpha"},
-    "deep_gemm.jit_kernels.utils": {"set_num_sms": ""},
 }
 
 
@@ -130,7 +124,39 @@ def test_every_name_exists_with_its_parameters(path):
 
 
 def test_what_programs_probe_for_and_we_lack_is_absent():
-    assert [name for name in dir(deep_gemm) if re.search("mega|sparse_mqa_logits|destroy_localizer", name)] == []
+    found = [name for name in dir(deep_gemm) if re.search("mega|sparse_mqa_logits|destroy_localizer", name)]
+    assert found == MEGA_MOE
+
+
+@pytest.mark.parametrize("name", MEGA_MOE)
+def test_what_sglang_would_silently_do_without_raises(name):
+    with pytest.raises(NotImplementedError, match=f"{name}: .*--moe-a2a-backend"):
+        getattr(deep_gemm, name)(torch.ones(1), recipe=None)
+
+
+def test_a_star_import_brings_every_public_name_and_no_module():
+    names = {"nn": torch.nn}
+    exec("from deep_gemm import *", names)
+    assert {name: value for name, value in names.items() if inspect.ismodule(value)} == {"nn": torch.nn}
+    assert set(MODULES["deep_gemm"]) <= set(names)
+
+
+def test_operations_are_plain_typed_functions():
+    for name in OPERATIONS:
+        function = getattr(deep_gemm, name)
+        assert f"def {function.__name__}(" in inspect.getsource(function)
+        assert set(function.__annotations__) == {*inspect.signature(function).parameters, "return"}
+
+
+def test_the_forms_of_deepgemm_before_2_3_are_gone():
+    """Two of them could only guess what their arguments meant."""
+    pattern = "fp8_fp8|col_major|jit_kernels|^bench$|kineto|calc_diff"
+    assert [name for name in (*vars(deep_gemm), *vars(deep_gemm.utils)) if re.search(pattern, name)] in (
+        [],
+        ["benchmark"],
+    )
+    with pytest.raises(TypeError, match="`recipe_a` is '1,32'"):
+        Dense("cpu", 8, 128, 128).launch(recipe_a="1,32")
 
 
 def test_the_forks_keep_their_operator_namespace():

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from deep_gemm import jit
 from deep_gemm.configs import prenorm as kernels
+from deep_gemm.configs.launch import Limits
 from deep_gemm.configs.params import SHARED_BYTES
 from deep_gemm.errors import InputError
 from deep_gemm.ops.prenorm import tf32_hc_prenorm_gemm
-from deep_gemm.runtime import settings
+from deep_gemm.runtime import plan, settings
 from deep_gemm.testing import calc_diff
 from tests.stub_driver import STREAM, fake_hopper, restored_settings
 from tests.support.checks import assert_guards_intact, assert_same_bits
@@ -128,17 +129,17 @@ def arguments(**changes):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"a": None}, TypeError, "`a` is a NoneType"),
-        ({"num_splits": 2.0}, TypeError, "`num_splits` is a float"),
+        ({"a": None}, TypeError, "`a` is NoneType"),
+        ({"num_splits": 2.0}, TypeError, "`num_splits` is float"),
         ({"num_splits": 0}, InputError, "`num_splits` is 0"),
         ({"num_splits": 1}, InputError, "`d` has shape (4, 24), but M=4, N=24 and `num_splits`=1 need (1, 4, 24)"),
-        ({"a": torch.ones(4, 64)}, InputError, "`a` is torch.float32"),
-        ({"b": torch.ones(24, 128)}, InputError, "`b` (24, 128)"),
+        ({"a": torch.ones(4, 64)}, InputError, "`a` has dtype torch.float32"),
+        ({"b": torch.ones(24, 128)}, InputError, "`b` has shape (24, 128)"),
         ({"b": torch.ones(24, 64, device="meta")}, InputError, "`b` is on meta"),
         ({"b": torch.ones(3, 64), "d": torch.zeros(4, 3)}, InputError, "`b` has 3 rows"),
         ({"b": torch.ones(64, 24).T}, InputError, "`b` has strides (1, 24)"),
         ({"b": torch.ones(24, 65)[:, 1:]}, InputError, "`b` has strides (65, 1)"),
-        ({"d": torch.zeros(4, 24).double()}, InputError, "`d` is torch.float64"),
+        ({"d": torch.zeros(4, 24).double()}, InputError, "`d` has dtype torch.float64"),
         ({"d": torch.zeros(4, 25)[:, :24]}, InputError, "`d` has strides (25, 1)"),
         ({"d": torch.zeros(24).expand(4, 24)}, InputError, "`d` has strides (0, 1)"),
         ({"sqr_sum": torch.zeros(5)}, InputError, "`sqr_sum` has shape (5,)"),
@@ -155,7 +156,7 @@ def test_bad_input_is_named_and_nothing_is_written(changes, error, message):
 
 @given(st.integers(1, 10**6), st.integers(1, 40), st.integers(1, 40000), st.integers(1, 200), st.integers(1, 132))
 def test_every_choice_can_be_launched(m, half_n, k, splits, sms):
-    tuning = kernels.choose(kernels.covering_rows(m), 2 * half_n, k, splits, sms, batch_invariant=False)
+    tuning = kernels.choose(kernels.covering_rows(m), 2 * half_n, k, splits, Limits(sms))
     config, parts, stages = tuning.config, tuning.parts, tuning.stages
     assert config.spec in kernels.all_specs()
     assert config.shared_bytes(stages, parts) <= SHARED_BYTES // config.ctas_per_sm
@@ -180,7 +181,7 @@ def test_one_launch_within_the_sm_budget(m, splits, budget):
         d, sqr_sum = run(a, b, splits)
     (launch,) = driver.launches
     assert "tf32_hc_prenorm_gemm" in launch.name
-    assert (launch.stream, launch.pdl) == (STREAM, True)
+    assert (launch.stream, launch.pdl) == (STREAM, budget == 0)
     assert launch.grid[0] <= (budget or 132)
     assert launch.cluster == 1 or launch.grid[0] == launch.cluster * launch["problem.tiles"]
     assert (launch["problem.a"].sizes, launch["problem.b"].sizes) == ((4096, m, 1), (4096, 24, 1))
@@ -206,13 +207,13 @@ def test_every_kernel(config, parts):
     """With one part, five CTAs walk over many tiles. With eight, some get no block. The shortest ring laps often."""
     tuning = kernels.PrenormTuning(config, parts, stages=max(2, config.turns))
     settings.set_num_sms(5 if parts == 1 else 0)
-    settings.forget_plans()
+    plan.cache.clear()
     try:
         with mock.patch.object(kernels, "choose", return_value=tuning):
             for k in 64 * 7, 64 * 131:
                 check(*operands(2 * config.rows - 3, config.columns + 2, k, "cuda", "integer"), 3, tolerance=0)
     finally:
-        settings.forget_plans()
+        plan.cache.clear()
 
 
 @pytest.mark.gpu

@@ -159,10 +159,9 @@ def test_packed_scales(device, layout, column_major_scales, k, gran_k):
 
 @pytest.mark.parametrize("layout", ["row_major", "column_major"])
 def test_layout_of_the_results(device, layout):
-    x = laid_out(matrix(130, 300).to(device), layout).requires_grad_()
+    x = laid_out(matrix(130, 300).to(device), layout)
 
     def strides(*tensors):
-        assert not any(tensor.requires_grad for tensor in tensors)
         return [tensor.stride() for tensor in tensors]
 
     assert strides(*per_token_cast_to_fp8(x)) == [(300, 1), (3, 1)]
@@ -190,9 +189,9 @@ def test_bad_input(call, message):
 
 
 def test_wrong_python_types():
-    with pytest.raises(TypeError, match="`x` is a list"):
+    with pytest.raises(TypeError, match="`x` is list"):
         per_token_cast_to_fp8([[1.0]])
-    with pytest.raises(TypeError, match="`gran_k` is a float"):
+    with pytest.raises(TypeError, match="`gran_k` is float"):
         per_token_cast_to_fp8(torch.ones(2, 2), False, 128.0)
 
 

@@ -199,8 +199,10 @@ def run_reference(case):
         dense_reference.gemm(*tensors)
     elif isinstance(case, Masked):
         m_grouped_reference.masked(*tensors, case.routing)
+    elif isinstance(case, Contiguous) and case.form == "row_ids":
+        m_grouped_reference.row_ids(*tensors, case.routing)
     elif isinstance(case, Contiguous):
-        getattr(m_grouped_reference, case.form)(*tensors, case.routing, case.alignment, True)
+        m_grouped_reference.prefix_sums(*tensors, case.routing, case.alignment, True)
     elif case.form == "nt":
         k_grouped_reference.nt(*tensors, case.c, case.routing)
     else:

@@ -5,6 +5,8 @@ import warnings
 import pytest
 import torch
 
+import deep_gemm
+from deep_gemm import _C
 from deep_gemm.errors import InputError
 from deep_gemm.runtime import device, hardware, settings
 from tests.stub_driver import restored_settings
@@ -34,6 +36,8 @@ def _isolated(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(device, "_hoppers", set())
     monkeypatch.setattr(device, "_warned", set())
+    monkeypatch.setattr(device, "_limits", device._limits.__wrapped__)
+    monkeypatch.setattr(_C, "green_context_sms", lambda device, stream: 0)
     with restored_settings():
         yield
 
@@ -63,16 +67,16 @@ def install(monkeypatch):
     ],
 )
 def test_a_getter_gives_the_default_and_then_what_was_set(setter, getter, default):
-    assert getattr(settings, getter)() == default
-    getattr(settings, setter)(NEW_VALUES[setter])
-    assert getattr(settings, getter)() == NEW_VALUES[setter]
+    assert getattr(deep_gemm, getter)() == default
+    getattr(deep_gemm, setter)(NEW_VALUES[setter])
+    assert getattr(deep_gemm, getter)() == NEW_VALUES[setter]
 
 
 @pytest.mark.parametrize("setter", NEW_VALUES)
 def test_no_setter_starts_cuda(setter, monkeypatch):
     for name in ("is_available", "current_device", "device_count", "get_device_properties", "init"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(f"called torch.cuda.{name}"))
-    getattr(settings, setter)(NEW_VALUES[setter])
+    getattr(deep_gemm, setter)(NEW_VALUES[setter])
 
 
 @pytest.mark.parametrize(
@@ -92,33 +96,19 @@ def test_no_setter_starts_cuda(setter, monkeypatch):
 def test_a_bad_value_is_named_and_changes_nothing(setter, value, error):
     before = dict(vars(settings)), settings.get_compile_mode()
     with pytest.raises(error, match=f"{setter} was given"):
-        getattr(settings, setter)(value)
+        getattr(deep_gemm, setter)(value)
     assert (vars(settings), settings.get_compile_mode()) == before
 
 
 def test_zero_tensor_core_use_reads_as_full():
-    settings.set_tc_util(0)
-    assert settings.get_tc_util() == 100
+    deep_gemm.set_tc_util(0)
+    assert deep_gemm.get_tc_util() == 100
 
 
 def test_the_theoretical_alignment_is_always_128():
     settings.set_mk_alignment_for_contiguous_layout(64)
-    assert settings.get_theoretical_mk_alignment_for_contiguous_layout() == 128
-    assert settings.get_theoretical_mk_alignment_for_contiguous_layout(expected_m=1, num_groups=256) == 128
-
-
-@pytest.mark.parametrize("setter", NEW_VALUES)
-def test_plans_are_forgotten_only_on_a_real_change_that_keys_do_not_show(setter):
-    caches = settings.plan_cache(), settings.plan_cache()
-    for cache in caches:
-        cache["key"] = "plan"
-    getattr(settings, setter)(NEW_VALUES[setter])
-    stale = setter == "set_pdl"
-    assert [len(cache) for cache in caches] == [0 if stale else 1] * 2
-
-    caches[0]["key"] = "plan"
-    getattr(settings, setter)(NEW_VALUES[setter])
-    assert caches[0] == {"key": "plan"}
+    assert deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout() == 128
+    assert deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout(expected_m=1, num_groups=256) == 128
 
 
 def test_any_of_three_switches_asks_for_batch_invariance(monkeypatch):
@@ -139,8 +129,8 @@ def test_any_of_three_switches_asks_for_batch_invariance(monkeypatch):
 def test_the_sm_budget(install, budget, expected):
     install(H100)
     settings.set_num_sms(budget)
-    assert (settings.num_sms, settings.get_num_sms(), device.sm_budget(0)) == (budget, expected, expected)
-    assert device.sm_count(0) == 114
+    assert (settings.num_sms, settings.get_num_sms(), device.limits(0, 0).sms) == (budget, expected, expected)
+    assert device.limits(0, 0).all_sms == (expected == 114)
 
 
 def test_too_many_sms_raise_in_the_setter_once_cuda_has_started(install):
@@ -154,7 +144,7 @@ def test_too_many_sms_raise_at_first_use_otherwise(install):
     install(H100, started=False)
     settings.set_num_sms(115)
     with pytest.raises(InputError, match="was given 115, but the NVIDIA H100 PCIe has only 114 SMs"):
-        device.sm_budget(0)
+        device.limits(0, 0)
 
 
 def test_hopper_runs_kernels_in_silence(install):

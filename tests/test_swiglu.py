@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from deep_gemm import InputError
-from deep_gemm.ops import swiglu
+from deep_gemm.ops.gemm import swiglu
 from tests.support import gpu
 from tests.support.cases import Contiguous, Dense, Masked
 from tests.support.checks import Expected, assert_guards_intact, assert_matches, assert_same_bits

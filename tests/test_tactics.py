@@ -9,7 +9,7 @@ from deep_gemm.configs import dense, grouped, tactic
 from deep_gemm.configs.epilogues import DIRECT, SPLIT_K, STAGED_16, STAGED_32
 from deep_gemm.configs.formats import FP8
 from deep_gemm.configs.tactic import ClusterShape
-from deep_gemm.runtime import settings
+from deep_gemm.runtime import plan
 from tests.support.cases import Contiguous, Dense, KGrouped, Masked
 from tests.support.settings import sm_budget
 
@@ -26,11 +26,11 @@ def named(configs, *epilogues):
 @pytest.fixture
 def force(monkeypatch):
     def replace(module, chooser, make_tactic):
-        settings.forget_plans()
+        plan.cache.clear()
         monkeypatch.setattr(module, chooser, make_tactic)
 
     yield replace
-    settings.forget_plans()
+    plan.cache.clear()
 
 
 def dense_case(config, m, n, k, **options):

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 import deep_gemm
 from deep_gemm import utils
 from deep_gemm.nn import Fp8Linear, FrozenFp8Linear
-from deep_gemm.ops import library
+from deep_gemm.ops import library, repack
+from deep_gemm.ops.gemm.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.ops.moe import fp8_moe
-from deep_gemm.ops.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.testing import assert_bitwise_equal
 from tests import test_moe
 from tests.support.cases import BatchSum, Contiguous, Dense, KGrouped, Masked, PerHead, SkipHeadMid
@@ -104,6 +104,15 @@ def packed_scales(device, m):
     return call, (torch.rand(m, 7, device=device), torch.tensor([256, 640], dtype=torch.int32, device=device))
 
 
+def copies(device, m):
+    def call(x, sizes):
+        return repack.k_major(x), repack.k_major_groups(x.T, sizes, 128, 128, False, 7)
+
+    torch.manual_seed(m)
+    x = torch.randint(100, (m, 896), dtype=torch.uint8, device=device)
+    return call, (x, torch.tensor([256, 640], dtype=torch.int32, device=device))
+
+
 def cublaslt(device, m):
     return gemm("cublaslt_gemm_nt", Dense(device, m, 256, 128, operands="bf16", c="in_place"), ...)
 
@@ -157,7 +166,7 @@ def skip_head_mid(device, m):
 PROGRAMS = {
     **{build.__name__: build for build in (bf16_dense, bf16_masked, bf16_k_grouped, einsums, skip_head_mid)},
     **{build.__name__: build for build in (experts, gated)},
-    **{build.__name__: build for build in (packed_scales, cublaslt)},
+    **{build.__name__: build for build in (packed_scales, copies, cublaslt)},
     **{build.__name__: build for build in (dense, dense_with_epilogue, accumulating, casts)},
     **{build.__name__: build for build in (row_ids, prefix_sums, ragged, masked)},
     "k_grouped_nt": k_grouped("nt"),
@@ -196,8 +205,7 @@ def operator_calls(program, device):
             return operator(*args, **kwargs or {})
 
     call, arguments = PROGRAMS[program](device, ROW_COUNTS[0])
-    with pytest.MonkeyPatch.context() as patch, Recorder():
-        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+    with Recorder():
         call(*arguments)
     assert calls
     return calls
@@ -222,7 +230,7 @@ def test_every_operator_is_covered():
     prefix = f"{library.NAMESPACE}::"
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)}
     # These are compiled in their own test files.
-    registered -= {prefix + name for name in ("mqa_logits", "paged_mqa_logits", "tf32_hc_prenorm_gemm")}
+    registered -= {prefix + name for name in ("mqa_logits", "paged_mqa_logits", "tf32_hc_prenorm_gemm", "no_backward")}
     assert registered == {operator.name() for program in PROGRAMS for operator, _ in operator_calls(program, "cpu")}
 
 

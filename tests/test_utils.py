@@ -113,7 +113,7 @@ def test_scales_become_column_major_once(device, shape, strides):
     assert aligned.stride() == strides
     assert torch.equal(aligned, scales)
     assert utils.get_mn_major_tma_aligned_tensor(aligned) is aligned
-    assert utils.get_col_major_tma_aligned_tensor(x=aligned) is aligned
+    assert utils.get_mn_major_tma_aligned_tensor(sf=aligned) is aligned
 
 
 def test_only_per_row_scales_are_transformed():
@@ -130,7 +130,7 @@ def test_only_per_row_scales_are_transformed():
     [
         (lambda: utils.get_tma_aligned_size(4, 3), "`element_size` is 3"),
         (lambda: utils.get_mn_major_tma_aligned_tensor(noise(4)), "2 or 3 dimensions"),
-        (lambda: utils.get_mn_major_tma_aligned_tensor(noise(4, 4).half()), "torch.float16"),
+        (lambda: utils.get_mn_major_tma_aligned_tensor(noise(4, 4).double()), "torch.float64"),
         (lambda: utils.transform_sf_into_required_layout(noise(4, 1), 4, 128, (1, 128, 128)), "`is_sfa` is None"),
         (lambda: utils.transform_sf_into_required_layout(noise(4, 1), 4, 128, (1, 128), is_sfa=True), "`recipe`"),
         (lambda: utils.transform_sf_into_required_layout(noise(4, 1), 4, 256, (1, 128)), r"needs \(4, 2\)"),

@@ -18,6 +18,7 @@ from functools import partial
 import torch
 
 import deep_gemm
+from deep_gemm.runtime import plan
 from deep_gemm.utils import per_block_cast_to_fp8, per_token_cast_to_fp8
 
 N, K, MAX_M, WARM_M = 4096, 7168, 8192, 128
@@ -77,8 +78,7 @@ def main() -> None:
     print(f"{'':<26}{'deep_gemm':>12}{'torch._scaled_mm':>19}{'ratio':>8}")
     report("warm", microseconds(operands, [WARM_M] * 4096))
     report("new M", microseconds(operands, unseen[0::2]))
-    deep_gemm.set_pdl(False)  # Changing a setting drops the plans, and keeps the kernels.
-    deep_gemm.set_pdl(True)
+    plan.cache.clear()  # The kernels stay loaded.
     report("new M, unplanned", microseconds(operands, unseen[1::2]))
 
 

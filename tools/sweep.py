@@ -18,12 +18,14 @@ from tqdm import tqdm
 from deep_gemm.configs import cost, dense
 from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.formats import BF16, FP8
+from deep_gemm.configs.gemm import Gemm, LinearOutput, Operand
 from deep_gemm.configs.problem import Problem, bucket
 from deep_gemm.configs.tactic import Tactic
-from deep_gemm.ops.gemm import Gemm
-from deep_gemm.ops.gemm_plan import launch, plan_gemm
-from deep_gemm.runtime.positional import Plan
-from deep_gemm.runtime.settings import set_pdl
+from deep_gemm.ops.call import view_of
+from deep_gemm.ops.gemm.planning import store_for
+from deep_gemm.runtime.plan import make_plan
+
+Tensors = dict[str, torch.Tensor]  # Those of one call, by the names of their launch arguments.
 
 POOL_BYTES = 1 << 30
 COLD_BYTES = 160 << 20  # Three times the L2: a replay finds none of its weights there.
@@ -41,7 +43,7 @@ class Timer:
         self.pools = {"fp8": noise.to(torch.float8_e4m3fn).repeat(16), "bf16": noise.bfloat16().repeat(8)}
         self.stream = torch.cuda.Stream()
 
-    def copies(self, m: int, n: int, k: int, dtype: str = "fp8") -> list[Gemm]:
+    def copies(self, m: int, n: int, k: int, dtype: str = "fp8") -> list[Tensors]:
         """The same call on as many weights as it takes to keep them cold."""
         pool, k_blocks = self.pools[dtype], ceil_div(k, 128)
         a, d = pool[: m * k].view(m, k), torch.empty(m, n, dtype=torch.bfloat16, device="cuda")
@@ -50,17 +52,20 @@ class Timer:
         count = max(min(COLD_BYTES // (n * k * pool.element_size()), 80, int(3e11 // (m * n * k))), 3)
         weights = pool[-count * n * k :].view(count, n, k)
         torch.cuda.synchronize()
-        return [Gemm(a, scale_a, b, scale_b, d) if dtype == "fp8" else Gemm(a, None, b, None, d) for b in weights]
+        scales = {"scale_a": scale_a, "scale_b": scale_b} if dtype == "fp8" else {}
+        return [{"a": a, "b": b, "d": d, **scales} for b in weights]
 
-    def microseconds(self, copies: Sequence[Gemm], tactics: Sequence[Tactic]) -> list[float]:
+    def microseconds(self, copies: Sequence[Tensors], tactics: Sequence[Tactic]) -> list[float]:
         """The GPU replays one graph while the host captures the next."""
         copies, timed = _lengthened(copies), {}
         with torch.cuda.stream(self.stream):
             for tactic in random.sample(tactics, len(tactics)):  # So that the drift of the clocks favours no kind.
-                plans, graph = [_plan(copies[0], tactic, pdl) for pdl in (False, True)], torch.cuda.CUDAGraph()
+                launches, graph = tactic.launches(_described(copies[0])), torch.cuda.CUDAGraph()
+                plans = [make_plan(launches, self.stream.device_index, pdl) for pdl in (False, True)]
                 graph.capture_begin(capture_error_mode="relaxed")
-                for index, gemm in enumerate(copies):
-                    launch(plans[3 * index >= len(copies)], gemm, 1.0)
+                for index, tensors in enumerate(copies):
+                    addresses = {name: x.data_ptr() for name, x in tensors.items()}
+                    plans[3 * index >= len(copies)].launch(self.stream.cuda_stream, **addresses)
                 graph.capture_end()
                 events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
                 for event in events:
@@ -74,16 +79,17 @@ class Timer:
         ]
 
 
-def _lengthened(copies: Sequence[Gemm]) -> list[Gemm]:
+def _lengthened(copies: Sequence[Tensors]) -> list[Tensors]:
     """The calls over again, up to `STREAM_LAUNCHES` if they are short."""
-    (m, k), n = copies[0].a.shape, len(copies[0].b)
+    (m, k), n = copies[0]["a"].shape, len(copies[0]["b"])
     launches = min(STREAM_LAUNCHES, 3 * int(1e11 // (max(m, 64) * n * k)))
     return [*copies] * max(launches // len(copies), 1)
 
 
-def _plan(gemm: Gemm, tactic: Tactic, pdl: bool) -> Plan:
-    set_pdl(pdl)
-    return plan_gemm(gemm, tactic)
+def _described(tensors: Tensors) -> Gemm:
+    views, formats = {name: view_of(name, x) for name, x in tensors.items()}, FP8 if "scale_a" in tensors else BF16
+    a, b = Operand(formats.a, views["a"], views.get("scale_a")), Operand(formats.b, views["b"], views.get("scale_b"))
+    return Gemm(a, b, LinearOutput(views["d"], store_for(tensors["d"], None)))
 
 
 def random_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
@@ -101,7 +107,7 @@ def random_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
 
 
 def problem_of(m: int, n: int, k: int, dtype: str) -> Problem:
-    return Problem(bucket(m), n, k, format=FP8 if dtype == "fp8" else BF16, may_split_k=dtype == "fp8")
+    return Problem(bucket(m), n, k, formats=FP8 if dtype == "fp8" else BF16)
 
 
 def contenders(problem: Problem, margin: float) -> list[Tactic]:
@@ -112,7 +118,7 @@ def contenders(problem: Problem, margin: float) -> list[Tactic]:
 
 
 def label(tactic: Tactic) -> str:
-    return f"{tactic.config.spec.name} {tactic.along_m}x{tactic.along_n}x{tactic.along_k} {tactic.stages}"
+    return f"{tactic.config.spec.name} {'x'.join(map(str, tactic.cluster))} {tactic.stages}"
 
 
 def main() -> None:

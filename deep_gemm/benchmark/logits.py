@@ -8,11 +8,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+import deep_gemm
 from deep_gemm.benchmark.cases import Case
 from deep_gemm.benchmark.problem import Contender, Libraries, Problem, check_rows, cold_copies, random_operand
 from deep_gemm.benchmark.results import OURS
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.ops import logits
 from deep_gemm.reference import logits as reference
 from deep_gemm.testing import count_bytes
 
@@ -90,7 +90,7 @@ def _sample(count: int) -> slice:
 
 
 def _each(libraries: Libraries, contender: Callable[[ModuleType], Contender]) -> dict[str, Contender]:
-    return {name: contender(logits if name == OURS else library) for name, library in libraries.items()}
+    return {name: contender(deep_gemm if name == OURS else library) for name, library in libraries.items()}
 
 
 def _check(result: Tensor, expected: Tensor, cleaned: bool) -> None:

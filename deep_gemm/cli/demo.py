@@ -11,7 +11,7 @@ import torch
 from deep_gemm import jit
 from deep_gemm.benchmark.problem import GEMM_TOLERANCE, check_rows, exact_product
 from deep_gemm.configs.catalog import dense_specs
-from deep_gemm.ops.dense import fp8_gemm_nt
+from deep_gemm.ops.gemm.dense import fp8_gemm_nt
 from deep_gemm.ops.quantize import per_block_cast_to_fp8, per_token_cast_to_fp8
 from deep_gemm.runtime import hardware
 from deep_gemm.runtime.device import ReferenceWarning

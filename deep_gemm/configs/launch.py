@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,23 @@ Size = int | Arg
 
 def times(size: Size, factor: int) -> Size:
     return size._replace(times=size.times * factor) if isinstance(size, Arg) else size * factor
+
+
+def count_blocks(size: Size, length: int) -> Size:
+    """How many blocks of `length` cover `size`."""
+    if not isinstance(size, Arg):
+        return -(-size // length)
+    if size.times != 1:
+        raise ValueError(f"a launch divides before it multiplies, so it cannot divide {size}")
+    return size._replace(per=size.per * length)
+
+
+def product(*sizes: Size) -> Size:
+    """At most one of the sizes may be an `Arg`."""
+    varying = [size for size in sizes if isinstance(size, Arg)]
+    if len(varying) > 1:
+        raise ValueError(f"a launch cannot multiply its arguments {varying}")
+    return times(varying[0] if varying else 1, math.prod(size for size in sizes if not isinstance(size, Arg)))
 
 
 _ITEM_SIZES = {"uint8": 1, "float8_e4m3fn": 1, "float8_e8m0fnu": 1, "bfloat16": 2, "float16": 2, "float32": 4}
@@ -79,3 +97,13 @@ class Launch(NamedTuple):
     grid: tuple[Size, ...]
     shared_bytes: int | None = None  # By default the spec's.
     cluster: int = 1
+
+
+class Scratch(NamedTuple):
+    """Memory that lasts for one call of a plan. `Arg(name)` is its address."""
+
+    name: str
+    bytes: Size
+
+
+Step = Launch | Scratch  # A plan is a sequence of these.

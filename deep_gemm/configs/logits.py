@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from typing import NamedTuple
 
 from deep_gemm.configs.arithmetic import align
+from deep_gemm.configs.gemm import fixed
+from deep_gemm.configs.launch import Arg, Launch, Size, TensorMap, Values, View, count_blocks, times, under
 from deep_gemm.jit.layout import INT32, INT64, POINTER, TENSOR_MAP, Struct
 from deep_gemm.jit.spec import KernelSpec
 
@@ -102,6 +105,76 @@ def paged_config(heads: int, head_dim: int, next_n: int) -> LogitsConfig:
     # Below 64 columns a narrower MMA would save nothing, and be one more kernel.
     rows = max(1 << (next_n - 1).bit_length(), 64 // heads)
     return LogitsConfig(True, heads, head_dim, rows=rows, team_size=1, teams=2)
+
+
+class Queries(NamedTuple):
+    """The part of a launch that does not depend on where the keys are. Any size that is not compiled in may vary."""
+
+    q: View  # Contiguous [rows, heads, head_dim].
+    weights: View  # [rows, heads].
+    logits: View  # [rows, columns].
+    clean: bool  # Whether invalid entries become -inf.
+
+
+def dense_launch(queries: Queries, keys: View, scales: Arg, starts: Arg, ends: Arg, window: Size, sms: int) -> Launch:
+    """`keys` is contiguous [count, head_dim]."""
+    config, count = dense_config(*map(fixed, queries.q.shape[1:])), keys.shape[0]
+    scale_bytes = times(count_blocks(count, 4), 16)
+    source: Values = {
+        "keys": _vectors(keys.address, (config.head_dim, count, 1), times(count, config.head_dim), TILE_KEYS),
+        "scales": TensorMap("float32", scales, (count, 1, 1), (scale_bytes, scale_bytes), (TILE_KEYS, 1, 1)),
+        **under("source", {"starts": starts, "ends": ends, "count": count, "window": window}),
+    }
+    return _launch(config, queries, config.block_rows, source, sms)
+
+
+def paged_launch(
+    queries: Queries, next_n: int, keys: View, scales: Arg, lengths: View, table: View, max_length: Size, sms: int
+) -> Launch:
+    """`keys` is [pages, page_keys, head_dim], and `scales` the address of the first page's."""
+    config = paged_config(fixed(queries.q.shape[1]), fixed(queries.q.shape[2]), next_n)
+    pages, page_keys, page_bytes = keys.shape[0], fixed(keys.shape[1]), keys.strides[0]
+    source: Values = {
+        "keys": _vectors(keys.address, (config.head_dim, page_keys, pages), page_bytes, page_keys),
+        "scales": TensorMap("float32", scales, (page_keys, 1, pages), (4 * page_keys, page_bytes), (page_keys, 1, 1)),
+        "source.lengths": lengths.address,
+        "source.table": table.address,
+        "source.table_pitch": table.strides[0],
+        "source.table_width": table.shape[1],
+        "source.pages": pages,
+        "source.page_keys": page_keys,
+        "source.max_length": max_length,
+        "source.length_per_row": len(lengths.shape) == 2,
+    }
+    return _launch(config, queries, next_n, source, sms)
+
+
+def _launch(config: LogitsConfig, queries: Queries, block_rows: int, source: Values, sms: int) -> Launch:
+    q, weights, logits, clean = queries
+    heads, head_dim, rows, pitch = config.heads, config.head_dim, q.shape[0], times(weights.strides[0], 4)
+    query_sizes, query_bytes = (head_dim, times(rows, heads), 1), times(rows, heads * head_dim)
+    values: Values = {
+        **source,
+        "queries": _vectors(q.address, query_sizes, query_bytes, config.rows * heads),
+        "weights": TensorMap(
+            "float32", weights.address, (heads, rows, 1), (pitch, pitch), (heads, config.block_rows, 1)
+        ),
+        "output.address": logits.address,
+        "output.pitch": times(logits.strides[0], logits.itemsize),
+        "output.rows": rows,
+        "output.columns": logits.shape[1],
+        "output.element_bytes": logits.itemsize,
+        "blocks": count_blocks(rows, block_rows),
+        "block_rows": block_rows,
+        "cleaners": CLEANERS if clean else 0,
+    }
+    return Launch(config.spec, values, (sms,))
+
+
+def _vectors(address: Arg, sizes: tuple[int, Size, Size], page_bytes: Size, box_rows: int) -> TensorMap:
+    """Pages of FP8 vectors, each as wide as the swizzle under which the MMA reads them."""
+    width = sizes[0]
+    return TensorMap("uint8", address, sizes, (width, page_bytes), (width, box_rows, 1), width, l2_promotion=256)
 
 
 def all_specs() -> list[KernelSpec]:

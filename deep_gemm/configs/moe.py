@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.gemm import fixed
+from deep_gemm.configs.launch import Arg, Launch, Values, View, count_blocks, under
+from deep_gemm.configs.params import GroupLayout
 from deep_gemm.jit.layout import INT32, INT64, POINTER, Struct
 from deep_gemm.jit.spec import KernelSpec
 
@@ -46,6 +50,50 @@ def combine_spec(weight_type: str) -> KernelSpec:
         params=Struct.of(outputs=POINTER, rows=POINTER, weights=POINTER, y=POINTER, vectors=INT32, top_k=INT32),
         threads=128,
     )
+
+
+def dispatch(
+    x: View,
+    ids: View,
+    first_expert: int,
+    data: View,
+    scales: View,
+    rows: Arg,
+    ends: GroupLayout,
+    most_tokens: int,
+    sms: int,
+) -> Launch:
+    """Casts the tokens to FP8 in the order of their experts. Writes each id's row, or -1, and each expert's end."""
+    tokens, top_k = ids.shape
+    tokens_per_cta = ceil_div(most_tokens, sms)  # Every CTA reads all the ids, so there is at most one on each SM.
+    choices: Values = {
+        "ids": ids.address,
+        "first_expert": first_expert,
+        "experts": ends.groups,
+        "tokens": tokens,
+        "top_k": top_k,
+    }
+    values: Values = {
+        **under("choices", choices),
+        "x": x.address,
+        "x_stride": x.strides[0],
+        "data": data.address,
+        "scales": scales.address,
+        "rows": rows,
+        "ends": ends.values,
+        "hidden": x.shape[1],
+        "scale_stride": scales.strides[1],
+        "tokens_per_cta": tokens_per_cta,
+    }
+    return Launch(dispatch_spec(ids.dtype), values, (count_blocks(tokens, tokens_per_cta),))
+
+
+def combine(outputs: View, rows: Arg, weights: View, y: View) -> Launch:
+    """Adds up each token's rows of `outputs`, each times its weight."""
+    spec, vectors = combine_spec("fp32" if weights.dtype == "float32" else "bf16"), fixed(y.shape[1]) // VECTOR
+    tensors = {"outputs": outputs.address, "rows": rows, "weights": weights.address, "y": y.address}
+    values: Values = {**tensors, "vectors": vectors, "top_k": weights.shape[1]}
+    return Launch(spec, values, (y.shape[0], ceil_div(vectors, spec.threads)))
 
 
 def all_specs() -> list[KernelSpec]:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.gemm import batches, fixed
+from deep_gemm.configs.launch import Arg, Launch, Limits, TensorMap, Values, View, count_blocks, times, under
 from deep_gemm.configs.params import HALF_SHARED_BYTES, SHARED_BYTES, cluster_sum_bytes
 from deep_gemm.jit.layout import INT32, INT64, POINTER, TENSOR_MAP, Struct
 from deep_gemm.jit.spec import KernelSpec
 
 BLOCK_K = 64  # Splits and parts are runs of such blocks.
 MAX_STAGES = 32
+STORE_BYTES = 8  # The kernel stores two columns of `d` at a time.
 _FRAGMENT = 128  # Floats: four in each lane.
 _INVARIANT_TURNS = 1
 
@@ -119,9 +123,9 @@ def covering_rows(m: int) -> int:
     return align(m, max(16, 1 << max(m.bit_length() - 3, 0)))
 
 
-def choose(m: int, n: int, k: int, splits: int, sms: int, batch_invariant: bool) -> PrenormTuning:
+def choose(m: int, n: int, k: int, splits: int, limits: Limits) -> PrenormTuning:
     """A tuning for up to `m` rows. Tall tiles read `b` less often; short ones and clusters put more SMs to work."""
-    blocks = ceil_div(ceil_div(k, BLOCK_K), splits)
+    blocks, sms = ceil_div(ceil_div(k, BLOCK_K), splits), limits.sms
 
     def microseconds(candidate: tuple[PrenormConfig, int]) -> float:
         config, parts = candidate
@@ -136,10 +140,46 @@ def choose(m: int, n: int, k: int, splits: int, sms: int, batch_invariant: bool)
         for config in CONFIGS
         for parts in (1, 2, 4, 8)
         if parts == 1 or (config.tiles(m, n, splits) * parts <= sms and (parts == 2 or config.ctas_per_sm == 2))
-        if not batch_invariant or (parts == 1 and config.turns == _INVARIANT_TURNS)
+        if parts <= limits.max_cluster
+        if not limits.batch_invariant or (parts == 1 and config.turns == _INVARIANT_TURNS)
     ]
     config, parts = min(candidates, key=microseconds)
     return PrenormTuning(config, parts, config.stages(parts), stream_a=2 * m * k > _L2_BYTES)
+
+
+def launch(a: View, b: View, d: View, squares: View, tuning: PrenormTuning, most_rows: int, sms: int) -> Launch:
+    """`d` is [splits?, M, N] and `squares` [splits?, M]. Only M and the strides of the outputs may vary."""
+    config, parts, m = tuning.config, tuning.parts, a.shape[0]
+    n, k, splits = fixed(b.shape[0]), fixed(b.shape[1]), batches(d)
+    split_blocks, long_splits = divmod(ceil_div(k, BLOCK_K), splits)
+    tiles = times(count_blocks(m, config.rows), config.tiles(1, n, splits))
+    split_stride = d.strides[0] if splits > 1 else 0
+    problem: Values = {
+        "a": _tensor_map("bfloat16", a, k, (BLOCK_K, config.rows, 1)),
+        "b": _tensor_map("float32", b, k, (BLOCK_K // 2, config.columns, 1)),
+        "d": d.address,
+        "d_split_stride": split_stride._replace(multiple_of=2) if isinstance(split_stride, Arg) else split_stride,
+        "d_row_stride": d.strides[-2],
+        "squares": squares.address,
+        "squares_split_stride": squares.strides[0] if splits > 1 else 0,
+        "squares_row_stride": squares.strides[-1],
+        "m": m,
+        "n": n,
+        "tiles": tiles,
+        "split_blocks": split_blocks,
+        "long_splits": long_splits,
+        **divisor("column_tiles", ceil_div(n, config.columns)),
+        **divisor("splits", splits),
+        **divisor("parts", parts),
+    }
+    values = {**under("problem", problem), "stages": tuning.stages, "stream_a": tuning.stream_a}
+    ctas = times(tiles, parts) if parts > 1 or config.tiles(most_rows, n, splits) <= sms else sms
+    return Launch(config.spec, values, (ctas,), config.shared_bytes(tuning.stages, parts), parts)
+
+
+def _tensor_map(dtype: Literal["bfloat16", "float32"], x: View, k: int, box: tuple[int, ...]) -> TensorMap:
+    pitch = align(max(fixed(x.strides[0]), k) * x.itemsize, 16)  # The stride of a single row may be anything.
+    return TensorMap(dtype, x.address, (k, x.shape[0], 1), (pitch, pitch), box, 128, 256)
 
 
 def all_specs() -> list[KernelSpec]:

@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from deep_gemm.errors import InputError
 from deep_gemm.nn.scales import block_of
-from deep_gemm.ops.dense import fp8_gemm_nt
+from deep_gemm.ops.gemm.dense import fp8_gemm_nt
 from deep_gemm.ops.quantize import (
     per_block_cast_to_fp8,
     per_block_cast_to_fp8_and_transpose,

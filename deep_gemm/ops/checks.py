@@ -7,118 +7,102 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.errors import InputError
-from deep_gemm.ops.gemm import Gemm
 
 MAX_SIZE = 2**30 - 2**22  # Of one dimension: kernels count its bytes in 32 bits, and step a little past the end.
 MAX_GROUPS = 1024
-OUTPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-DENSE_RECIPES = ((1, 128, 128), (1, 1, 128), (1, 32, 32))
-
-Recipe = tuple[int, int, int]
+TMA_ALIGNMENT = 16  # Bytes.
+FLOAT_DTYPES = torch.bfloat16, torch.float16, torch.float32
+SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16) + (
+    (torch.float8_e8m0fnu,) if hasattr(torch, "float8_e8m0fnu") else ()
+)
 
 
 class Checker:
-    """Checks the tensors of one call. All must be on the device of the first."""
+    """Checks the tensors of one call. Errors speak of a tensor named `scale_x` as "the scales of `x`"."""
 
-    def __init__(self, op: str, first: Tensor) -> None:
-        self.op, self.device = op, first.device
+    __slots__ = ("op",)
+
+    def __init__(self, op: str) -> None:
+        self.op = op
 
     def fail(self, message: str) -> InputError:
         return InputError(f"{self.op}: {message}")
 
-    def tensor(self, label: str, x: Tensor, dtypes: Sequence[torch.dtype], dims: int | None) -> None:
-        """`label` is "`name`" or "the scales of `name`"."""
-        has, is_ = ("have", "are") if label.startswith("the scales") else ("has", "is")
-        if x.device != self.device:
-            raise self.fail(f"{label} {is_} on {x.device}, but must be on {self.device} like the first operand")
+    def strided(self, name: str, x: object) -> None:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{self.op}: {_is(name)} {type(x).__name__}, but must be a tensor")
+        # torch.compile takes neither kind, and forbids the question in a backward pass.
+        if not torch.compiler.is_dynamo_compiling() and (x.is_nested or x.layout != torch.strided):
+            raise self.fail(f"{_is(name)} {'nested' if x.is_nested else x.layout}, but must be a plain, strided tensor")
+
+    def device(self, name: str, x: Tensor, expected: torch.device) -> None:
+        if x.device != expected:
+            raise self.fail(f"{_is(name)} on {x.device}, but must be on {expected} like the first operand")
+
+    def allocated(self, name: str, x: Tensor) -> None:
+        if x.numel() and x.untyped_storage().data_ptr() == 0:
+            raise self.fail(f"{_has(name)} shape {tuple(x.shape)}, but no memory, as after FSDP has freed a weight")
+
+    def overlap(self, name: str, x: Tensor, other: str | None) -> InputError:
+        """The error for an output that overlaps another or, if `other` is None, itself."""
+        if other is None:
+            return self.fail(f"{_has(name)} strides {x.stride()}, but no two elements of an output may overlap")
+        return self.fail(f"{_is(other)} in the memory of {_label(name)}, but outputs must not overlap")
+
+    def tensor(self, name: str, x: Tensor, dtypes: Sequence[torch.dtype], dims: int | None) -> None:
+        """With None for `dims`, `x` is a flat buffer of any shape and size."""
         if x.dtype not in dtypes:
-            raise self.fail(f"{label} {has} dtype {x.dtype}, but must be {' or '.join(map(str, dtypes))}")
-        if dims is None:  # A flat buffer, of any shape and size.
+            raise self.fail(f"{_has(name)} dtype {x.dtype}, but must be {' or '.join(map(str, dtypes))}")
+        if dims is None:
             return
-        if x.dim() != dims:
-            raise self.fail(f"{label} {has} shape {tuple(x.shape)}, but must have {dims} dimensions")
-        if max(x.shape) > MAX_SIZE:
-            raise self.fail(f"{label} {has} shape {tuple(x.shape)}, but no dimension may exceed {MAX_SIZE}")
+        if len(shape := x.shape) != dims:
+            raise self.fail(f"{_has(name)} shape {tuple(shape)}, but must have {dims} dimensions")
+        if max(shape) > MAX_SIZE:
+            raise self.fail(f"{_has(name)} shape {tuple(shape)}, but no dimension may exceed {MAX_SIZE}")
 
-    def shape(self, label: str, x: Tensor, expected: Sequence[int], reason: str) -> None:
+    def shape(self, name: str, x: Tensor, expected: Sequence[int], reason: str) -> None:
         if x.shape != tuple(expected):
-            has = "have" if label.startswith("the scales") else "has"
-            raise self.fail(f"{label} {has} shape {tuple(x.shape)}, but {reason} {tuple(expected)}")
+            raise self.fail(f"{_has(name)} shape {tuple(x.shape)}, but {reason} {tuple(expected)}")
 
-    def operands(
-        self, gemm: Gemm, blocks: Sequence[int], a_dims: int, b_dims: int, recipes: Sequence[Recipe] = DENSE_RECIPES
-    ) -> None:
-        """Both operands and their scales, each on its own and against the other."""
-        a, scale_a, b, scale_b = gemm[:4]
-        self.operand("a", a, scale_a, a_dims)
-        self.operand("b", b, scale_b, b_dims)
-        if a.shape[-1] != b.shape[-1]:
-            raise self.fail(f"`b` has K = {b.shape[-1]}, but `a` has K = {a.shape[-1]}, and they must be equal")
-        if scale_a is not None and scale_b is not None:
-            self.recipe(blocks, *recipes)
-            self.scales("a", a, scale_a, *blocks[:2])
-            self.scales("b", b, scale_b, *blocks[2:])
+    def exactly(self, name: str, x: Tensor, dtype: torch.dtype, shape: tuple[int, ...], reason: str) -> None:
+        if x.dtype != dtype or x.shape != shape:
+            self.tensor(name, x, (dtype,), None)
+            self.shape(name, x, shape, reason)
 
-    def operand(self, name: str, data: Tensor, scales: Tensor | None, dims: int | None) -> None:
-        if scales is None:
-            return self.tensor(f"`{name}`", data, (torch.bfloat16,), dims)
-        if data.dtype == torch.int8:
-            raise NotImplementedError(
-                f"{self.op}: `{name}` is packed FP4 (int8), which Hopper cannot multiply; use FP8"
-            )
-        if scales.dtype == torch.int32:
-            raise NotImplementedError(f"{self.op}: the scales of `{name}` are packed UE8M0 (int32); Hopper needs FP32")
-        self.tensor(f"`{name}`", data, (torch.float8_e4m3fn,), dims)
-        self.tensor(f"the scales of `{name}`", scales, (torch.float32,), dims or 2)
+    def contiguous(self, name: str, x: Tensor) -> None:
+        if not x.is_contiguous():
+            raise self.fail(f"{_has(name)} strides {x.stride()}, but must be contiguous")
 
-    def recipe(self, blocks: Sequence[int], *allowed: Recipe) -> None:
-        block_m, block_k, block_n, block_k_b = blocks
-        if block_k != block_k_b or (block_m, block_n, block_k) not in allowed:
-            given = (
-                (block_m, block_n, block_k) if block_k == block_k_b else f"{tuple(blocks[:2])} by {tuple(blocks[2:])}"
-            )
-            raise self.fail(f"`recipe` is {given}, but must be {' or '.join(map(str, allowed))}")
-
-    def scales(self, name: str, data: Tensor, scales: Tensor, block_rows: int, block_k: int) -> None:
-        *batch, rows, k = data.shape
-        expected = (*batch, ceil_div(rows, block_rows), ceil_div(k, block_k))
-        reason = f"a {'x'.join(map(str, data.shape))} operand in {block_rows}x{block_k} blocks needs"
-        self.shape(f"the scales of `{name}`", scales, expected, reason)
-
-    def same_batches(self, gemm: Gemm, noun: str) -> None:
-        if len(gemm.a) != len(gemm.b):
-            raise self.fail(f"`a` has {len(gemm.a)} {noun}, but `b` has {len(gemm.b)}, and they must be equal")
-
-    def writable(self, label: str, x: Tensor) -> None:
-        if x.numel() and _overlaps_itself(x):
-            raise self.fail(f"the strides of {label} are {x.stride()}, but no two of its elements may overlap")
+    def aligned(self, name: str, x: Tensor) -> None:
+        if x.data_ptr() % TMA_ALIGNMENT:
+            raise self.fail(f"`{name}` starts at {x.data_ptr():#x}, but needs a multiple of {TMA_ALIGNMENT} bytes")
 
     def output(self, d: Tensor, shape: Sequence[int], c: Tensor | None = None) -> None:
-        self.tensor("`d`", d, OUTPUT_DTYPES, len(shape))
-        self.shape("`d`", d, shape, "the operands give")
-        if d.numel() and ((d.stride(-1) != 1 and d.shape[-1] > 1) or _overlaps_itself(d)):
-            raise self.fail(f"`d` has strides {d.stride()}, but needs a last stride of 1 and rows that do not overlap")
+        self.tensor("d", d, FLOAT_DTYPES, len(shape))
+        self.shape("d", d, shape, "the operands give")
+        if d.numel() and d.stride(-1) != 1 and d.shape[-1] > 1:
+            raise self.fail(f"`d` has strides {d.stride()}, but needs a last stride of 1")
         if c is not None:
-            self.tensor("`c`", c, (d.dtype,), len(shape))
-            self.shape("`c`", c, shape, "must match `d`, which has")
+            self.exactly("c", c, d.dtype, d.shape, "must match `d`, which has")
 
     def indices(self, name: str, x: Tensor, count: int, reason: str) -> None:
-        self.tensor(f"`{name}`", x, (torch.int32,), 1)
-        self.shape(f"`{name}`", x, (count,), reason)
-        if not x.is_contiguous():
-            raise self.fail(f"`{name}` has stride {x.stride(0)}, but must be contiguous")
+        if x.dtype != torch.int32 or x.shape != (count,) or not x.is_contiguous():
+            self.exactly(name, x, torch.int32, (count,), reason)
+            self.contiguous(name, x)
 
     def groups(self, name: str, count: int) -> None:
         if not 1 <= count <= MAX_GROUPS:
             raise self.fail(f"`{name}` has {count} groups, but must have 1 to {MAX_GROUPS}")
 
 
-def _overlaps_itself(x: Tensor) -> bool:
-    span = 1
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
-        if size > 1 and stride < span:
-            return True
-        span += stride * (size - 1)
-    return False
+def _label(name: str) -> str:
+    return f"the scales of `{name.removeprefix('scale_')}`" if name.startswith("scale_") else f"`{name}`"
+
+
+def _has(name: str) -> str:
+    return f"{_label(name)} {'have' if name.startswith('scale_') else 'has'}"
+
+
+def _is(name: str) -> str:
+    return f"{_label(name)} {'are' if name.startswith('scale_') else 'is'}"

@@ -1,58 +1,99 @@
-"""Registration with `torch.library`, so that `torch.compile` can put our operations in its graphs.
-
-The dispatcher costs about as much as the rest of a warm call, so only traced code goes through it:
-
-    @operator("scale", mutates=("d",))
-    def _scale(d: torch.Tensor, factor: float) -> None: ...
-
-    def scale(d: torch.Tensor, factor: float) -> None:
-        (_scale.traced if torch.compiler.is_compiling() else _scale.eager)(d, factor)
-"""
+"""Registration with `torch.library`, and what autograd makes of our operators: a backward that raises."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, ParamSpec, TypeVar
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 
 NAMESPACE = "deepgemm_hopper"  # DeepGEMM's forks own `deep_gemm`, and may be loaded beside us.
 
-P = ParamSpec("P")
-R = TypeVar("R")
+_operators = getattr(torch.ops, NAMESPACE)
 
 
-@dataclass(frozen=True, slots=True)
-class Operator(Generic[P, R]):
-    """The two ways to call one operation."""
-
-    eager: Callable[P, R]  # The plain function.
-    traced: Callable[P, R]  # `torch.ops.deepgemm_hopper.<name>.default`, which ends in the same function.
-
-
-def operator(
-    name: str, mutates: tuple[str, ...] = (), fake: Callable[..., object] | None = None
-) -> Callable[[Callable[P, R]], Operator[P, R]]:
-    """Registers a function of tensors, optional tensors and scalars, whose annotations give its schema.
-
-    `mutates` names the arguments that it writes. `fake` takes the same arguments, with symbolic sizes, and returns
-    empty tensors with the real results' sizes and strides; a function that returns None needs none.
-    """
-
-    def register(function: Callable[P, R]) -> Operator[P, R]:
-        namespace, qualified = getattr(torch.ops, NAMESPACE), f"{NAMESPACE}::{name}"
-        if not hasattr(namespace, name):  # Registrations last as long as the process, so they outlive a reload.
-            schema = torch.library.infer_schema(function, mutates_args=mutates)
-            torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
-            torch.library.impl(qualified, ("cpu", "cuda"), function)
-            # As in eager calls, autograd records nothing: gradients are the business of `deep_gemm.nn`.
-            torch.library.impl(qualified, "Autograd", torch.library.fallthrough_kernel)
-            torch.library.register_fake(qualified, fake or _no_result)
-        return Operator(function, getattr(namespace, name).default)
-
-    return register
+def register(
+    name: str,
+    function: Callable[..., object],
+    writes: tuple[str, ...],
+    kernel: Callable[..., object],
+    fake: Callable[..., object],
+    label: Callable[[tuple[Any, ...]], str],
+) -> Any:
+    """Defines an operator with the parameters of `function` after its first. `label` names a call in errors."""
+    if not hasattr(_operators, name):  # Registrations last as long as the process, so they outlive a reload.
+        qualified = f"{NAMESPACE}::{name}"
+        torch.library.define(qualified, _schema(function, writes), tags=(torch.Tag.pt2_compliant_tag,))
+        torch.library.impl(qualified, "CompositeExplicitAutograd", kernel)
+        torch.library.register_fake(qualified, fake)
+        torch.library.impl(qualified, "Autograd", _autograd_kernel(getattr(_operators, name).default, label))
+        for lazy in ("Negative", "Conjugate"):  # torch resolves such views only for outputs that are also returned.
+            torch.library.impl(qualified, lazy, torch.library.fallthrough_kernel)
+    return getattr(_operators, name).default
 
 
-def _no_result(*args: object, **kwargs: object) -> None:
-    return None
+def _schema(function: Callable[..., object], writes: tuple[str, ...]) -> str:
+    def prototype() -> None: ...
+
+    signature = inspect.signature(function, eval_str=True)
+    prototype.__signature__ = signature.replace(parameters=[*signature.parameters.values()][1:])  # type: ignore[attr-defined]
+    return torch.library.infer_schema(prototype, mutates_args=writes)
+
+
+def _autograd_kernel(operator: Any, label: Callable[[tuple[Any, ...]], str]) -> Callable[..., object]:
+    written = [i for i, parameter in enumerate(operator._schema.arguments) if parameter.alias_info is not None]
+
+    def kernel(*args: Any) -> object:
+        tensors = [x for x in args if isinstance(x, Tensor)]
+        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise NotImplementedError(f"{label(args)} has no forward-mode derivative")
+        with torch._C._AutoDispatchBelowAutograd():
+            results = operator(*args)
+        if torch.is_grad_enabled() and (sources := [x for x in tensors if x.requires_grad]):
+            for output in (*(results if isinstance(results, tuple) else [results]), *(args[i] for i in written)):
+                if output is not None and output.is_floating_point():
+                    _refuse_backward(output, [x for x in sources if x is not output], label(args))
+        return results
+
+    return kernel
+
+
+def _refuse_backward(output: Tensor, sources: list[Tensor], op: str) -> None:
+    """Makes a backward pass through `output` raise, with no copy."""
+    if output._is_view():  # Those from `chunk` or made under `no_grad` would refuse a new history.
+        torch._C._autograd._set_creation_meta(output, torch._C._autograd.CreationMeta.DEFAULT)
+    base = output if output._base is None else output._base
+    if not (base.is_leaf and base.requires_grad):
+        _NoBackward.apply(output, op, *sources)  # type: ignore[no-untyped-call]
+    elif sources:  # A leaf cannot be given a history.
+        base.register_hook(lambda grad: _operators.no_backward(grad, grad.shape, grad.dtype, op))
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, op: str, *sources: Tensor) -> Tensor:
+        ctx.op, ctx.inputs = op, [(x.shape, x.dtype) for x in (output, *sources)]
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        own, *others = (_operators.no_backward(grad, shape, dtype, ctx.op) for shape, dtype in ctx.inputs)
+        return own, None, *others
+
+
+def _no_backward(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, op: str) -> Tensor:
+    raise RuntimeError(
+        f"{op} has no backward pass, but a gradient reached its result. To train, use the layers of deep_gemm.nn. "
+        "If no gradient should flow here, detach the inputs or call it under torch.no_grad()"
+    )
+
+
+# An operator, so that torch.compile can trace the backward pass, and the error comes only if that runs.
+if not hasattr(_operators, "no_backward"):
+    torch.library.custom_op(f"{NAMESPACE}::no_backward", _no_backward, mutates_args=()).register_fake(
+        lambda grad, shape, dtype, op: grad.new_empty(shape, dtype=dtype)
+    )

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_gemm.configs.logits import PAGE_KEYS
 from deep_gemm.errors import InputError
-from deep_gemm.ops import logits_launch
+from deep_gemm.ops import arguments, logits_operations
+from deep_gemm.ops.arguments import INTEGERS
 
 Queries = Tensor | tuple[Tensor, None]
 
 _RESULT_TYPES = (torch.float32, torch.bfloat16)
-# A bool is an int too, so it comes first.
 _DENSE_OPTIONS = {"clean_logits": bool, "max_seqlen_k": int, "logits_dtype": torch.dtype, "schedule_meta": Tensor}
 _PAGED_OPTIONS = {"clean_logits": bool, "logits_dtype": torch.dtype, "indices": Tensor}
 
@@ -49,18 +48,13 @@ def fp8_mqa_logits(
     )
     if not isinstance(kv, (tuple, list)) or len(kv) != 2:
         raise TypeError(f"{op}: `kv` is a {type(kv).__name__}, but must be a pair (keys, scales)")
-    q, (keys, scales), window = _data(op, q), kv, window or 0
-    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
-    _require_tensors(op, ("q", "kv[0]", "kv[1]", "weights"), q, keys, scales, weights)
-    _require_tensors(op, ("cu_seq_len_k_start", "cu_seq_len_k_end"), starts, ends)
-    if window < 0:
-        raise InputError(f"{op}: `max_seqlen_k` is {window}, but must not be negative")
+    (keys, scales), window = kv, arguments.integer(op, "max_seqlen_k", window or 0)
     if window and clean:
         raise InputError(f"{op}: `clean_logits` is True, but needs `max_seqlen_k` = 0, not {window}")
 
     clean = window == 0 if clean is None else clean
-    run = logits_launch.dense.traced if torch.compiler.is_compiling() else logits_launch.dense.eager
-    padded = run(q, keys, scales, weights, starts, ends, clean, window, _result_type(op, dtype))
+    ranges, dtype = (cu_seq_len_k_start, cu_seq_len_k_end), _result_type(op, dtype)
+    padded = logits_operations.dense(_data(op, q), keys, scales, weights, *ranges, clean, window, dtype)
     return padded.narrow(1, 0, window or keys.shape[0])
 
 
@@ -85,52 +79,54 @@ def fp8_paged_mqa_logits(
     """
     op = "fp8_paged_mqa_logits"
     clean, dtype, _ = _sort(op, _PAGED_OPTIONS, options, clean_logits, logits_dtype, indices)
-    q = _data(op, q)
-    names = "q", "kv_cache", "weights", "context_lens", "block_table"
-    _require_tensors(op, names, q, kv_cache, weights, context_lens, block_table)
-    _require_count(op, "max_context_len", max_context_len)
-
-    run = logits_launch.paged.traced if torch.compiler.is_compiling() else logits_launch.paged.eager
-    padded = run(q, kv_cache, weights, context_lens, block_table, max_context_len, bool(clean), _result_type(op, dtype))
-    return padded.narrow(1, 0, max_context_len)
+    columns, dtype = arguments.integer(op, "max_context_len", max_context_len), _result_type(op, dtype)
+    tensors = _data(op, q), kv_cache, weights, context_lens, block_table
+    return logits_operations.paged(*tensors, columns, bool(clean), dtype).narrow(1, 0, columns)
 
 
-fp8_fp4_mqa_logits = fp8_mqa_logits
-fp8_fp4_paged_mqa_logits = fp8_paged_mqa_logits
-
-
-def get_paged_mqa_logits_metadata(
-    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
-) -> Tensor:
-    """Zeros, as int32 [num_sms + 1, 2]. Callers rely on that shape, but the kernel divides its work by itself."""
-    op = "get_paged_mqa_logits_metadata"
-    _require_tensors(op, ("context_lens",), context_lens)
-    _require_count(op, "block_kv", block_kv)
-    _require_count(op, "num_sms", num_sms)
-    if context_lens.dtype != torch.int32 or context_lens.dim() not in (1, 2):
-        found = f"{context_lens.dtype} of shape {tuple(context_lens.shape)}"
-        raise InputError(f"{op}: `context_lens` is {found}, but must be torch.int32 of shape [B] or [B, next_n]")
-    if block_kv not in PAGE_KEYS:
-        raise InputError(f"{op}: `block_kv` is {block_kv}, but must be one of {PAGE_KEYS}")
-    return context_lens.new_zeros((num_sms + 1, 2))
-
-
-def _sort(op: str, kinds: dict[str, type], positional: tuple[object, ...], *keywords: object) -> list[Any]:
+def _sort(op: str, kinds: dict[str, type], positional: tuple[Any, ...], *keywords: Any) -> list[Any]:
     """The value of each option in `kinds`, or None. `keywords` holds those that came by name, in the same order."""
     values = dict(zip(kinds, keywords, strict=True))
-    for value in positional:
+    for position, value in enumerate(positional):
         if value is None:
             continue
-        names = [name for name, kind in kinds.items() if isinstance(value, kind)]
+        kind = _kind(value)
+        if kind is int and position == 0 and _stands_for_a_flag(op, positional, values):
+            kind = bool
+        names = [name for name in kinds if kinds[name] is kind]
         if not names:
             raise TypeError(f"{op}: an argument is a {type(value).__name__}, which fits none of {', '.join(kinds)}")
         if values[names[0]] is not None:
-            raise TypeError(f"{op}: `{names[0]}` was given twice, as any {kinds[names[0]].__name__} here stands for it")
+            raise TypeError(f"{op}: `{names[0]}` was given twice, as any {kind.__name__} here stands for it")
         values[names[0]] = value
     for name, value in values.items():
-        if value is not None and not isinstance(value, kinds[name]):
+        if value is None or type(value) is kinds[name]:
+            continue
+        if kinds[name] is bool and _kind(value) in (bool, int) and value in (0, 1):
+            values[name] = bool(value)
+        elif _kind(value) is not kinds[name]:
             raise TypeError(f"{op}: `{name}` is a {type(value).__name__}, but must be a {kinds[name].__name__}")
     return list(values.values())
+
+
+def _kind(value: object) -> type:
+    if isinstance(value, (Tensor, torch.dtype)):
+        return Tensor if isinstance(value, Tensor) else torch.dtype
+    if isinstance(value, INTEGERS):
+        return bool if isinstance(value, bool) else int
+    return bool if type(value).__name__ in ("bool", "bool_") else type(value)  # NumPy's.
+
+
+def _stands_for_a_flag(op: str, positional: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """Whether an integer in the first place is `clean_logits`, as in one order, or `max_seqlen_k`, as in the other."""
+    first, *rest = positional
+    if keywords["clean_logits"] is not None or (first != 0 and first != 1):
+        return False
+    if keywords.get("max_seqlen_k", 0) is not None or (rest and _kind(rest[0]) is int):
+        return True
+    if first == 1 and not rest:  # 0 is right either way: cleaning changes only what is unspecified.
+        raise TypeError(f"{op}: a lone 1 may mean `clean_logits=True` or `max_seqlen_k=1`, so give it by name")
+    return False
 
 
 def _data(op: str, q: Queries) -> Tensor:
@@ -145,16 +141,3 @@ def _result_type(op: str, dtype: torch.dtype | None) -> torch.dtype:
     if dtype is not None and dtype not in _RESULT_TYPES:
         raise InputError(f"{op}: `logits_dtype` is {dtype}, but must be torch.float32 or torch.bfloat16")
     return torch.float32 if dtype is None else dtype
-
-
-def _require_tensors(op: str, names: tuple[str, ...], *values: object) -> None:
-    for name, value in zip(names, values, strict=True):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{op}: `{name}` is a {type(value).__name__}, but must be a tensor")
-
-
-def _require_count(op: str, name: str, value: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
-        raise TypeError(f"{op}: `{name}` is a {type(value).__name__}, but must be an int")
-    if value < 0:
-        raise InputError(f"{op}: `{name}` is {value}, but must not be negative")

@@ -6,24 +6,19 @@ import torch
 from torch import Tensor
 
 from deep_gemm.configs import moe as kernels
-from deep_gemm.configs.arithmetic import align, ceil_div
-from deep_gemm.configs.params import BLOCK
+from deep_gemm.configs.formats import FP8
+from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, RowGroups, Store
+from deep_gemm.configs.launch import Arg, Scratch, Size, Step, View, count_blocks, times
+from deep_gemm.configs.params import BLOCK, GroupLayout, LayoutKind
 from deep_gemm.ops import arguments
-from deep_gemm.ops.arguments import Pair
-from deep_gemm.ops.checks import MAX_SIZE, Checker
-from deep_gemm.ops.library import operator
-from deep_gemm.ops.m_grouped import m_grouped_fp8_gemm_nt_ragged
-from deep_gemm.ops.quantize import Quantized
-from deep_gemm.ops.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
+from deep_gemm.ops.call import Call, M, most_rows
+from deep_gemm.ops.checks import MAX_SIZE, TMA_ALIGNMENT, Checker
+from deep_gemm.ops.gemm import operands, planning
+from deep_gemm.ops.gemm.operands import Pair, weights
+from deep_gemm.ops.operation import operation
 from deep_gemm.reference import moe as reference
-from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.positional import Arg, Plan, make_plan
 
 _OP = "fp8_moe"
-_DISPATCH = {torch.int32: kernels.dispatch_spec("int32"), torch.int64: kernels.dispatch_spec("int64")}
-_COMBINE = {torch.float32: kernels.combine_spec("fp32"), torch.bfloat16: kernels.combine_spec("bf16")}
-
-_plans: dict[tuple[int, torch.dtype], Plan] = settings.plan_cache()
 
 
 def fp8_moe(
@@ -35,98 +30,94 @@ def fp8_moe(
     pair of FP8 data and 128x128 scales. They belong to the experts from `first_expert` on: any other id in `topk_ids`
     `[tokens, top_k]`, such as -1, is skipped.
     """
-    return (_moe.traced if torch.compiler.is_compiling() else _moe.eager)(
-        arguments.tensor(_OP, "x", x),
-        *arguments.unpack(_OP, "w_gate_up", w_gate_up),
-        *arguments.unpack(_OP, "w_down", w_down),
-        arguments.tensor(_OP, "topk_ids", topk_ids),
-        arguments.tensor(_OP, "topk_weights", topk_weights),
-        arguments.integer(_OP, "first_expert", first_expert),
-    )
-
-
-@operator(_OP, fake=lambda x, *_: x.new_empty(x.shape))
-def _moe(
-    x: Tensor,
-    w_gate_up: Tensor,
-    scale_gate_up: Tensor,
-    w_down: Tensor,
-    scale_down: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    first_expert: int,
-) -> Tensor:
-    gate_up, down = (w_gate_up, scale_gate_up), (w_down, scale_down)
-    _check(x, gate_up, down, ids, weights, first_expert)
-    if not device.runs_kernels(_OP, x.device):
-        return reference.moe(x, gate_up, down, ids, weights, first_expert)
-    if ids.numel() == 0:
-        return x.new_zeros(x.shape)
-
-    experts, hidden, inner = w_down.shape
-    inputs, rows, ends = _dispatch(x, ids.contiguous(), first_expert, experts)
-    activations = _empty_operand(x, ids.numel(), inner)
-    m_grouped_fp8_gemm_nt_ragged_swiglu(inputs, gate_up, activations, ends)
-    del inputs  # Its memory can serve the outputs.
-    outputs = x.new_empty((ids.numel(), hidden))
-    m_grouped_fp8_gemm_nt_ragged(activations, down, outputs, ends)
-    return _combine(outputs, rows, weights.contiguous())
-
-
-def _dispatch(x: Tensor, ids: Tensor, first_expert: int, experts: int) -> tuple[Quantized, Tensor, Tensor]:
-    """The tokens in FP8 and in the order of their experts; the row of each id, or -1; and each expert's end row."""
-    if x.stride(1) != 1 or x.stride(0) % kernels.VECTOR or x.data_ptr() % 16:
-        x = x.clone(memory_format=torch.contiguous_format)
-    (tokens, top_k), hidden, index = ids.shape, x.shape[1], x.device.index or 0
-    data, scales = _empty_operand(x, tokens * top_k, hidden)
-    rows, ends = ids.new_empty(ids.shape, dtype=torch.int32), ids.new_empty(experts, dtype=torch.int32)
-    # Every CTA reads all the ids, so there is at most one on each SM.
-    tokens_per_cta = ceil_div(tokens, device.sm_budget(index))
-    _plan(index, ids.dtype).launch(
-        device.current_stream(index),
-        *(ceil_div(tokens, tokens_per_cta), 1),
-        *(ids.data_ptr(), first_expert, experts, tokens, top_k),
-        *(x.data_ptr(), x.stride(0), data.data_ptr(), scales.data_ptr(), rows.data_ptr(), ends.data_ptr()),
-        *(hidden, scales.stride(1), tokens_per_cta),
-    )
-    return (data, scales), rows, ends
-
-
-def _combine(outputs: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    (tokens, top_k), hidden, index = rows.shape, outputs.shape[1], outputs.device.index or 0
-    y, vectors = outputs.new_empty((tokens, hidden)), hidden // kernels.VECTOR
-    _plan(index, weights.dtype).launch(
-        device.current_stream(index),
-        *(tokens, ceil_div(vectors, _COMBINE[weights.dtype].threads)),
-        *(outputs.data_ptr(), rows.data_ptr(), weights.data_ptr(), y.data_ptr(), vectors, top_k),
-    )
+    Checker(_OP).strided("x", x)
+    y = x.new_empty(x.shape)
+    experts = *weights(_OP, "w_gate_up", w_gate_up), *weights(_OP, "w_down", w_down)
+    _moe(x, *experts, topk_ids, topk_weights, y, arguments.integer(_OP, "first_expert", first_expert))
     return y
 
 
-def _plan(index: int, dtype: torch.dtype) -> Plan:
-    """The kernel that reads ids or weights of `dtype`. It takes two sizes of the grid, then its parameters in order."""
-    if (plan := _plans.get((index, dtype))) is None:
-        spec = (_DISPATCH | _COMBINE)[dtype]
-        values = {path: Arg(position) for position, path in enumerate(spec.params.leaves, start=2)}
-        plan = _plans[index, dtype] = make_plan(spec, index, values, grid=(Arg(0), Arg(1)))
-    return plan
+@operation(
+    _OP,
+    label=_OP,
+    writes=("y",),
+    always_computes=True,
+    ranges=lambda values: most_rows(values["m"]),
+    rows={"x": -2, "topk_ids": -2, "topk_weights": -2, "y": -2},
+)
+def _moe(
+    call: Call,
+    x: Tensor,
+    w_gate_up: Tensor,
+    scale_w_gate_up: Tensor,
+    format_w_gate_up: str,
+    w_down: Tensor,
+    scale_w_down: Tensor,
+    format_w_down: str,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    y: Tensor,
+    first_expert: int,
+) -> None:
+    _check(call, x, w_gate_up, topk_ids, topk_weights, first_expert)
+    if not call.on_gpu:
+        gate_up, down = (w_gate_up, scale_w_gate_up), (w_down, scale_w_down)
+        y.copy_(reference.moe(x, gate_up, down, topk_ids, topk_weights, first_expert))
+    elif topk_ids.numel() == 0:
+        y.zero_()
+    elif x.stride(1) != 1 or x.stride(0) % kernels.VECTOR or x.data_ptr() % TMA_ALIGNMENT:
+        call.again(x=x.new_empty(x.shape).copy_(x))
+    elif not (topk_ids.is_contiguous() and topk_weights.is_contiguous()):
+        call.again(topk_ids=topk_ids.contiguous(), topk_weights=topk_weights.contiguous())
+    else:
+        call.run(_steps(call, most_rows(len(x)), topk_ids.shape[1], *w_down.shape))
 
 
-def _empty_operand(x: Tensor, rows: int, k: int) -> Quantized:
-    """With scales in the layout that the GEMMs read fastest."""
-    scales = x.new_empty_strided((rows, k // BLOCK), (1, align(rows, 4)), dtype=torch.float32)
-    return x.new_empty((rows, k), dtype=torch.float8_e4m3fn), scales
+def _steps(call: Call, most_tokens: int, top_k: int, experts: int, hidden: int, inner: int) -> list[Step]:
+    """Each token has a row for each of its experts, and the rows are in the order of their experts."""
+    rows, scale_stride = times(M, top_k), times(count_blocks(M, 4), 4 * top_k)
+    steps: list[Step] = []
+
+    def scratch(name: str, dtype: str, columns: int, strides: tuple[Size, Size] | None = None) -> View:
+        view = View(Arg(name), dtype, (rows, columns), strides or (columns, 1))
+        steps.append(Scratch(name, times(strides[1] if strides else rows, columns * view.itemsize)))
+        return view
+
+    # The second GEMM's outputs take the place of the first one's inputs.
+    outputs = scratch("outputs", "bfloat16", hidden)
+    inputs = outputs._replace(dtype="float8_e4m3fn"), scratch("scales", "float32", hidden // BLOCK, (1, scale_stride))
+    activated = (
+        scratch("inner", "float8_e4m3fn", inner),
+        scratch("inner_scales", "float32", inner // BLOCK, (1, scale_stride)),
+    )
+    places = scratch("places", "int32", 1).address
+    steps.append(Scratch("ends", 4 * experts))
+    layout = GroupLayout(Arg("ends"), LayoutKind.ENDS, experts, rows, 1)
+
+    def multiply(a: tuple[View, View], name: str, output: LinearOutput | ActivatedOutput) -> list[Step]:
+        b, copy = planning.operand(call, name, FP8.b)
+        gemm = Gemm(Operand(FP8.a, *a), b, output, RowGroups(layout))
+        return [*copy, *planning.choose_m_grouped(gemm, most_tokens * top_k, 0, call.limits).launches(gemm)]
+
+    x, ids, sms = call.view("x"), call.view("topk_ids"), call.limits.sms
+    return [
+        *steps,
+        kernels.dispatch(x, ids, call["first_expert"], *inputs, places, layout, most_tokens, sms),
+        *multiply(inputs, "w_gate_up", ActivatedOutput(*activated)),
+        *multiply(activated, "w_down", LinearOutput(outputs, Store.TMA_STORE)),
+        kernels.combine(outputs, places, call.view("topk_weights"), call.view("y")),
+    ]
 
 
-def _check(x: Tensor, gate_up: Quantized, down: Quantized, ids: Tensor, weights: Tensor, first_expert: int) -> None:
-    check = Checker(_OP, x)
-    check.tensor("`x`", x, (torch.bfloat16,), 2)
-    check.operand("w_gate_up", *gate_up, 3)
-    check.operand("w_down", *down, 3)
-    check.tensor("`topk_ids`", ids, tuple(_DISPATCH), 2)
-    check.tensor("`topk_weights`", weights, tuple(_COMBINE), 2)
+def _check(call: Call, x: Tensor, gate_up: Tensor, ids: Tensor, factors: Tensor, first_expert: int) -> None:
+    check = call.check
+    check.tensor("x", x, (torch.bfloat16,), 2)
+    operands.check_operand(call, "w_gate_up", 3)
+    operands.check_operand(call, "w_down", 3)
+    check.tensor("topk_ids", ids, (torch.int32, torch.int64), 2)
+    check.tensor("topk_weights", factors, (torch.float32, torch.bfloat16), 2)
 
-    (tokens, hidden), (experts, gates_and_ups, _), top_k = x.shape, gate_up[0].shape, ids.shape[1]
+    (tokens, hidden), (experts, gates_and_ups, _), top_k = x.shape, gate_up.shape, ids.shape[1]
     check.groups("w_gate_up", experts)
     if hidden == 0 or hidden % BLOCK:
         raise check.fail(f"`x` has {hidden} columns, but needs a positive multiple of {BLOCK}")
@@ -134,15 +125,17 @@ def _check(x: Tensor, gate_up: Quantized, down: Quantized, ids: Tensor, weights:
         raise check.fail(
             f"`w_gate_up` has {gates_and_ups} rows an expert, but needs a positive multiple of {2 * BLOCK}"
         )
-    check.shape("`w_gate_up`", gate_up[0], (experts, gates_and_ups, hidden), "the width of `x` needs")
-    check.shape("`w_down`", down[0], (experts, hidden, gates_and_ups // 2), "`w_gate_up` needs")
-    check.scales("w_gate_up", *gate_up, BLOCK, BLOCK)
-    check.scales("w_down", *down, BLOCK, BLOCK)
+    check.shape("w_gate_up", gate_up, (experts, gates_and_ups, hidden), "the width of `x` needs")
+    check.shape("w_down", call["w_down"], (experts, hidden, gates_and_ups // 2), "`w_gate_up` needs")
+    operands.check_scales(call, "w_gate_up", BLOCK, BLOCK)
+    operands.check_scales(call, "w_down", BLOCK, BLOCK)
 
-    check.shape("`topk_ids`", ids, (tokens, top_k), "a row for each token of `x` needs")
-    check.shape("`topk_weights`", weights, ids.shape, "must match `topk_ids`, which has")
-    if top_k > kernels.MAX_TOP_K or tokens * top_k > MAX_SIZE:
-        limits = f"{kernels.MAX_TOP_K} ids a token, and {MAX_SIZE} in all"
+    check.exactly("y", call["y"], x.dtype, x.shape, "must match `x`, which has")
+    check.contiguous("y", call["y"])
+    check.shape("topk_ids", ids, (tokens, top_k), "a row for each token of `x` needs")
+    check.shape("topk_weights", factors, ids.shape, "must match `topk_ids`, which has")
+    if top_k > kernels.MAX_TOP_K or most_rows(tokens) * top_k > MAX_SIZE:
+        limits = f"{kernels.MAX_TOP_K} ids a token, and about {MAX_SIZE} in all"
         raise check.fail(f"`topk_ids` has shape {tuple(ids.shape)}, but may have at most {limits}")
     if first_expert > MAX_SIZE:
         raise check.fail(f"`first_expert` is {first_expert}, but may be at most {MAX_SIZE}")

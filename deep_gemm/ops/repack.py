@@ -1,49 +1,29 @@
 """Copies of FP8 operands in the one layout that TMA and the tensor cores take: K-major, with aligned rows.
 
-These serve the GEMMs, which have already checked the arguments and decided that a copy is needed.
+The GEMMs make such copies within their own plans. These functions make one that can be kept.
 """
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.params import LayoutKind
-from deep_gemm.configs.repack import SPEC
+from deep_gemm.configs import repack as kernels
+from deep_gemm.configs.arithmetic import align
+from deep_gemm.configs.launch import Arg, Launch
+from deep_gemm.configs.params import GroupLayout, LayoutKind
 from deep_gemm.configs.tiles import TILE_SIZE
+from deep_gemm.ops import arguments
+from deep_gemm.ops.call import Call, view_of
+from deep_gemm.ops.operation import operation
 from deep_gemm.reference import repack as reference
-from deep_gemm.runtime import device, settings
-from deep_gemm.runtime.positional import Arg, Plan, make_plan
 
-_ARGUMENTS = (
-    "destination.address",
-    "destination.pitch",
-    "source.address",
-    "source.rows",
-    "source.columns",
-    "batch_stride",
-    "source.row_stride",
-    "source.column_stride",
-    "groups.layout.values",
-    "groups.layout.kind",
-    "groups.layout.groups",
-    "groups.layout.limit",
-    "groups.layout.alignment",
-    "groups.block_k",
-)
-_NO_GROUPS = (0,) * 6
-
-_plans: dict[int, Plan] = settings.plan_cache()
+_BYTES = torch.float8_e4m3fn, torch.uint8, torch.int8
 
 
 def k_major(x: Tensor) -> Tensor:
     """A copy of `x`, [rows, K] or [batch, rows, K] with any strides, as a view of a buffer with K padded to 128."""
-    k = x.shape[-1]
-    out = x.new_empty((*x.shape[:-1], ceil_div(k, TILE_SIZE) * TILE_SIZE))
-    if device.runs_kernels("k_major", x.device):
-        _launch(x, out, k, (0, *x.stride())[-3:], _NO_GROUPS)
-        return out[..., :k]
-    return out[..., :k].copy_(x)
+    return _k_major(x)[..., : x.shape[-1]]
 
 
 def k_major_groups(
@@ -55,30 +35,51 @@ def k_major_groups(
     groups' sizes or, with `prefix_sums`, the ends of groups that start at multiples of `alignment`. It may hold
     anything: groups are cut to lie inside `x`.
     """
-    total_k, rows = x.shape
-    out = x.new_empty((rows, scale_rows * TILE_SIZE))
-    if device.runs_kernels("k_major_groups", x.device):
-        kind = LayoutKind.ENDS if prefix_sums else LayoutKind.SIZES
-        groups = layout.data_ptr(), kind, layout.numel(), total_k, alignment, block_k
-        _launch(x, out, 0, (0, x.stride(1), x.stride(0)), groups)
+    op = "k_major_groups"
+    block_k, alignment = arguments.integer(op, "block_k", block_k, 1), arguments.integer(op, "alignment", alignment, 1)
+    scale_rows = arguments.integer(op, "scale_rows", scale_rows)
+    return _k_major_groups(x, layout, block_k, alignment, bool(prefix_sums), scale_rows)
+
+
+def _empty(x: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-1], align(x.shape[-1], TILE_SIZE)))
+
+
+@operation("k_major", label="k_major", fake=_empty)
+def _k_major(call: Call, x: Tensor) -> Tensor:
+    call.check.tensor("x", x, _BYTES, 3 if x.dim() > 2 else 2)
+    out = _empty(x)
+    if not call.on_gpu:
+        out[..., : x.shape[-1]] = x
     elif out.numel():
-        reference.k_major_groups(x, out, layout, block_k, alignment, prefix_sums)
+        key = x.shape, x.stride()
+        call.run_by_key(key, lambda: [kernels.k_major(view_of("x", x), view_of("out", out))], out=out.data_ptr())
     return out
 
 
-def _launch(x: Tensor, out: Tensor, k: int, strides: tuple[int, ...], groups: tuple[int, ...]) -> None:
-    """`strides` are those of batch, rows and K. Grouped calls pass `k` = 0, so that an empty layout gives zeros."""
-    if (elements := out.numel()) == 0:
-        return
-    rows, pitch = out.shape[-2:]
-    tiles = elements // (rows * TILE_SIZE) * ceil_div(rows, TILE_SIZE)
-    index = x.device.index or 0
-    plan = _plans.get(index) or _plans.setdefault(index, _plan(index))
-    plan.launch(device.current_stream(index), out.data_ptr(), pitch, x.data_ptr(), rows, k, *strides, *groups, tiles)
+def _empty_groups(
+    x: Tensor, layout: Tensor, block_k: int, alignment: int, prefix_sums: bool, scale_rows: int
+) -> Tensor:
+    return x.new_empty((x.shape[1], scale_rows * TILE_SIZE))
 
 
-def _plan(index: int) -> Plan:
-    values = {path: Arg(position) for position, path in enumerate(_ARGUMENTS)}
-    values["tile_counts.down"] = values["source.rows"]._replace(per=TILE_SIZE)
-    values["tile_counts.across"] = values["destination.pitch"]._replace(per=TILE_SIZE)
-    return make_plan(SPEC, index, values, grid=(Arg(len(_ARGUMENTS)),))
+@operation("k_major_groups", label="k_major_groups", fake=_empty_groups)
+def _k_major_groups(
+    call: Call, x: Tensor, layout: Tensor, block_k: int, alignment: int, prefix_sums: bool, scale_rows: int
+) -> Tensor:
+    call.check.tensor("x", x, _BYTES, 2)
+    call.check.indices("layout", layout, layout.numel(), "an entry for each group needs")
+    if block_k > TILE_SIZE:
+        raise call.check.fail(f"`block_k` is {block_k}, but may be at most {TILE_SIZE}")
+    out = _empty_groups(x, layout, block_k, alignment, prefix_sums, scale_rows)
+    kind = LayoutKind.ENDS if prefix_sums else LayoutKind.SIZES
+    groups = GroupLayout(Arg("layout"), kind, len(layout), len(x), alignment)
+
+    def steps() -> list[Launch]:
+        return [kernels.k_major_groups(view_of("x", x.T), view_of("out", out), groups, block_k)]
+
+    if call.on_gpu and out.numel():
+        call.run_by_key((x.stride(), out.shape, groups, block_k), steps, out=out.data_ptr())
+    elif out.numel():
+        reference.k_major_groups(x, out, layout, block_k, alignment, prefix_sums)
+    return out

@@ -21,14 +21,9 @@ def row_ids(
     scale_b: Tensor | None,
     d: Tensor,
     ids: Tensor,
-    alignment: int,
-    zero_padding: bool,
     alpha: float = 1.0,
 ) -> None:
-    """`ids` gives each row's group, in any order. A row whose id names no group is padding, and becomes zeros.
-
-    The result does not depend on `alignment` or `zero_padding`, which this takes as `prefix_sums` does.
-    """
+    """`ids` gives each row's group, in any order. A row whose id names no group is padding, and becomes zeros."""
     # torch cannot gather every 8-bit dtype. Both conversions are exact.
     a, scale_a = a.bfloat16(), None if scale_a is None else scale_a.float()
     result = d.new_zeros(d.shape)

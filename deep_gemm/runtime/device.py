@@ -30,18 +30,6 @@ _hoppers: set[torch.device] = set()
 _warned: set[torch.device] = set()
 
 
-def sm_count(device: int) -> int:
-    return hardware.gpu(device).sm_count
-
-
-def sm_budget(device: int) -> int:
-    """How many SMs a kernel may use. `set_num_sms` cannot check its argument before CUDA starts, so this does."""
-    budget, count = settings.num_sms, sm_count(device)
-    if budget > count:
-        raise InputError(f"set_num_sms was given {budget}, but the {hardware.gpu(device).name} has only {count} SMs")
-    return budget or count
-
-
 def limits(device: int, stream: int) -> Limits:
     """What a call on this stream may use, now."""
     green_sms = _C.green_context_sms(device, stream)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,13 @@ import torch
 
 from deep_gemm import _C, jit
 from deep_gemm._C import Plan
-from deep_gemm.configs.launch import Arg, Launch, Size, TensorMap, Values
+from deep_gemm.configs.launch import Arg, Launch, Scratch, Size, Step, TensorMap, Values
 from deep_gemm.errors import InputError
 from deep_gemm.jit.spec import KernelSpec
 
-__all__ = ["Plan", "make_plan"]
+MAX_PLANS = 8192
 
+cache: dict[Hashable, Plan] = {}  # Of all operations. Its keys hold every setting, so no plan goes stale.
 _kernels: dict[KernelSpec, _C.Kernel] = {}
 
 # For each kind of scalar: how to pack a constant, and how to have it filled in at launch.
@@ -28,17 +29,23 @@ _SCALARS = {
 }
 
 
-def make_plan(launches: Iterable[Launch], device: int, pdl: bool, scratch: Mapping[str, Size] | None = None) -> Plan:
-    """Loads the kernels, compiling them if need be, and fixes everything about their launches that is not an `Arg`.
-
-    `scratch` gives the names and sizes in bytes of buffers that last for one call. `Arg(name)` is the address of one.
-    """
-    scratch = scratch or {}
+def make_plan(steps: Iterable[Step], device: int, pdl: bool) -> Plan:
+    """Loads the kernels, compiling them if need be, and fixes everything about their launches that is not an `Arg`."""
+    steps = list(steps)
+    scratch = {step.name: step.bytes for step in steps if isinstance(step, Scratch)}
     slots = _Slots(scratch)
-    native = [_native(launch, device, pdl, slots) for launch in launches]
+    launches = [_native(step, device, pdl, slots) for step in steps if isinstance(step, Launch)]
     sizes = [slots.resolve(size) for size in scratch.values()]
     allocate = partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda", device) if device >= 0 else "cpu")
-    return Plan(native, [*slots.indices][len(sizes) :], sizes, allocate)
+    return Plan(launches, [*slots.indices][len(sizes) :], sizes, allocate)
+
+
+def remember(key: Hashable, plan: Plan) -> Plan:
+    """Caches a plan. Shapes may change without end, and plans are cheap to make again, so a full cache starts anew."""
+    if len(cache) >= MAX_PLANS:
+        cache.clear()
+    cache[key] = plan
+    return plan
 
 
 class _Slots:

@@ -1,8 +1,6 @@
 """Casts, arithmetic and scale layouts, under the names that DeepGEMM's users import."""
 
-from deep_gemm.testing import bench, bench_kineto, calc_diff
 from deep_gemm.utils.layout import (
-    get_col_major_tma_aligned_tensor,
     get_k_alignment_for_contiguous_layout,
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_m_alignment_for_contiguous_layout,
@@ -59,11 +57,6 @@ __all__ = [
     "get_tma_aligned_size",
     "set_mk_alignment_for_contiguous_layout",
     "transform_sf_into_required_layout",
-    # Where DeepGEMM 1.x had them
-    "bench",
-    "bench_kineto",
-    "calc_diff",
-    "get_col_major_tma_aligned_tensor",
     "get_k_alignment_for_contiguous_layout",
     "get_m_alignment_for_contiguous_layout",
 ]

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from deep_gemm.configs.arithmetic import align, ceil_div
-from deep_gemm.errors import InputError
-from deep_gemm.ops.pack_scales import (
+from deep_gemm.compat.pack_scales import (
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_mn_major_tma_aligned_packed_ue8m0_tensor,
 )
+from deep_gemm.compat.settings import get_theoretical_mk_alignment_for_contiguous_layout
+from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.errors import InputError
+from deep_gemm.ops.checks import SCALE_DTYPES, TMA_ALIGNMENT, Checker
 from deep_gemm.runtime.settings import (
     get_mk_alignment_for_contiguous_layout,
-    get_theoretical_mk_alignment_for_contiguous_layout,
     set_mk_alignment_for_contiguous_layout,
 )
 
 __all__ = [
-    "get_col_major_tma_aligned_tensor",
     "get_k_alignment_for_contiguous_layout",
     "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_m_alignment_for_contiguous_layout",
@@ -33,18 +32,16 @@ __all__ = [
     "transform_sf_into_required_layout",
 ]
 
-_TMA_ALIGNMENT = 16  # Bytes.
-
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
     """The least count of at least `x` elements that fills a multiple of 16 bytes."""
-    if element_size < 1 or _TMA_ALIGNMENT % element_size:
-        raise InputError(f"get_tma_aligned_size: `element_size` is {element_size}, but must divide {_TMA_ALIGNMENT}")
-    return align(x, _TMA_ALIGNMENT // element_size)
+    if element_size < 1 or TMA_ALIGNMENT % element_size:
+        raise InputError(f"get_tma_aligned_size: `element_size` is {element_size}, but must divide {TMA_ALIGNMENT}")
+    return align(x, TMA_ALIGNMENT // element_size)
 
 
 def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
-    """FP32 scales [rows, blocks] or [groups, rows, blocks], column-major, each column padded to 16 bytes.
+    """Scales [rows, blocks] or [groups, rows, blocks], column-major, each column padded to 16 bytes.
 
     Returns `sf` itself if it is already so.
     """
@@ -92,17 +89,11 @@ def transform_sf_into_required_layout(
     return get_mn_major_tma_aligned_tensor(sf) if block_rows == 1 else sf
 
 
-def get_col_major_tma_aligned_tensor(x: Tensor) -> Tensor:
-    """DeepGEMM 1.x's name for `get_mn_major_tma_aligned_tensor`."""
-    return get_mn_major_tma_aligned_tensor(x)
-
-
 get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 
 
 def _check_scales(op: str, sf: Tensor) -> None:
-    if not isinstance(sf, Tensor):
-        raise TypeError(f"{op}: `sf` is a {type(sf).__name__}, but must be a tensor")
-    if sf.dtype != torch.float32:
-        raise InputError(f"{op}: `sf` is {sf.dtype}, but must be torch.float32")
+    check = Checker(op)
+    check.strided("sf", sf)
+    check.tensor("sf", sf, SCALE_DTYPES, None)

@@ -13,10 +13,21 @@ from contextlib import contextmanager
 import pytest
 
 from deep_gemm import jit
+from deep_gemm.compat.settings import get_tc_util, set_tc_util
 from deep_gemm.runtime import device, hardware, plan, settings
-from tests.stub_driver.driver import Launch, StubDriver, has_real_driver
+from tests.stub_driver.driver import GREEN_CONTEXT, GREEN_SMS, GREEN_STREAM, Launch, StubDriver, has_real_driver
 
-__all__ = ["STREAM", "Launch", "StubDriver", "fake_hopper", "has_real_driver", "restored_settings"]
+__all__ = [
+    "GREEN_CONTEXT",
+    "GREEN_SMS",
+    "GREEN_STREAM",
+    "STREAM",
+    "Launch",
+    "StubDriver",
+    "fake_hopper",
+    "has_real_driver",
+    "restored_settings",
+]
 
 STREAM = 0x7000_0000_5EA0
 
@@ -35,12 +46,12 @@ def fake_hopper(sm_count=132):
         patch.setattr(jit, "compile_in_background", lambda specs: None)
         driver.context = 0
         # A plan for a CPU tensor must neither come in from the reference path nor leak out to it.
-        settings.forget_plans()
+        plan.cache.clear()
         device._limits.cache_clear()
         try:
             yield driver
         finally:
-            settings.forget_plans()
+            plan.cache.clear()
             device._limits.cache_clear()
 
 
@@ -50,7 +61,7 @@ def restored_settings():
         settings.set_num_sms: settings.num_sms,
         settings.set_pdl: settings.get_pdl(),
         settings.set_mk_alignment_for_contiguous_layout: settings.alignment,
-        settings.set_tc_util: settings.get_tc_util(),
+        set_tc_util: get_tc_util(),
         settings.set_compile_mode: settings.get_compile_mode(),
         settings.use_deterministic_algorithms: settings.get_deterministic_algorithms(),
     }

@@ -1,0 +1,213 @@
+"""Dense GEMMs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from deep_gemm.ops.call import Call, most_rows
+from deep_gemm.ops.checks import FLOAT_DTYPES
+from deep_gemm.ops.gemm import operands, planning
+from deep_gemm.ops.gemm.operands import Epilogue, Pair, Recipe, alpha_of, bf16, blocks_of, fp8, transposed, weights
+from deep_gemm.ops.operation import operation
+from deep_gemm.reference import dense as reference
+
+RECIPES = operands.BLOCK_SCALES, operands.ROW_SCALES, operands.FINE_SCALES
+
+
+def fp8_gemm_nt(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
+    epilogue: Epilogue = None,
+    *,
+    bias: Tensor | None = None,
+) -> None:
+    """Writes `alpha * a @ b.T + bias + c` to `d`, which is `[M, N]` in BF16, FP16 or FP32.
+
+    `a` is `[M, K]` and `b` is `[N, K]`, each a pair of E4M3 data and scales in FP32, BF16, FP16 or E8M0. `recipe` gives
+    the rows of `a`, rows of `b` and length of K that share a scale: `(1, 128, 128)`, `(1, 1, 128)` or `(1, 32, 32)`.
+    Without it, the shape of the scales of `b` selects one of the first two. `c` may be `d` itself, and `bias` is `[N]`.
+    `compiled_dims` and `disable_ue8m0_cast` have no effect.
+    """
+    op = "fp8_gemm_nt"
+    alpha, blocks = alpha_of(op, alpha, epilogue), blocks_of(op, recipe, recipe_a, recipe_b)
+    gemm(*fp8(op, "a", a), *weights(op, "b", b), d, c, bias, alpha, blocks, 2, op)
+
+
+def fp8_gemm_nn(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "nk",
+    disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
+    epilogue: Epilogue = None,
+    *,
+    bias: Tensor | None = None,
+) -> None:
+    """`fp8_gemm_nt` for `b` of shape `[K, N]`. Scales transpose with their data."""
+    op = "fp8_gemm_nn"
+    alpha, blocks = alpha_of(op, alpha, epilogue), blocks_of(op, recipe, recipe_a, recipe_b)
+    gemm(*fp8(op, "a", a), *transposed(op, "b", weights(op, "b", b)), d, c, bias, alpha, blocks, 2, op)
+
+
+def fp8_gemm_tn(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "mn",
+    disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
+    epilogue: Epilogue = None,
+    *,
+    bias: Tensor | None = None,
+) -> None:
+    """`fp8_gemm_nt` for `a` of shape `[K, M]` and `b` of shape `[K, N]`. Scales transpose with their data."""
+    op = "fp8_gemm_tn"
+    alpha, blocks = alpha_of(op, alpha, epilogue), blocks_of(op, recipe, recipe_a, recipe_b)
+    lhs, rhs = transposed(op, "a", fp8(op, "a", a)), transposed(op, "b", weights(op, "b", b))
+    gemm(*lhs, *rhs, d, c, bias, alpha, blocks, 2, op)
+
+
+def fp8_gemm_tt(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    c: Tensor | None = None,
+    recipe: Recipe = None,
+    recipe_a: Recipe = None,
+    recipe_b: Recipe = None,
+    compiled_dims: str = "mn",
+    disable_ue8m0_cast: bool = False,
+    alpha: float | None = None,
+    epilogue: Epilogue = None,
+    *,
+    bias: Tensor | None = None,
+) -> None:
+    """`fp8_gemm_nt` for `a` of shape `[K, M]`. Scales transpose with their data."""
+    op = "fp8_gemm_tt"
+    alpha, blocks = alpha_of(op, alpha, epilogue), blocks_of(op, recipe, recipe_a, recipe_b)
+    gemm(*transposed(op, "a", fp8(op, "a", a)), *weights(op, "b", b), d, c, bias, alpha, blocks, 2, op)
+
+
+def bf16_gemm_nt(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "nk",
+    alpha: float | None = None,
+    epilogue: Epilogue = None,
+    *,
+    bias: Tensor | None = None,
+) -> None:
+    """`fp8_gemm_nt` for BF16 tensors, each row-major or column-major. A row's bits never depend on M."""
+    op = "bf16_gemm_nt"
+    gemm(*bf16(a), *bf16(b), d, c, bias, alpha_of(op, alpha, epilogue), (), 2, op)
+
+
+def bf16_gemm_nn(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "nk",
+    alpha: float | None = None,
+    epilogue: Epilogue = None,
+    *,
+    bias: Tensor | None = None,
+) -> None:
+    """`bf16_gemm_nt` for `b` of shape `[K, N]`."""
+    op = "bf16_gemm_nn"
+    gemm(*bf16(a), *transposed(op, "b", bf16(b)), d, c, bias, alpha_of(op, alpha, epilogue), (), 2, op)
+
+
+def bf16_gemm_tn(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "mn",
+    alpha: float | None = None,
+    epilogue: Epilogue = None,
+    *,
+    bias: Tensor | None = None,
+) -> None:
+    """`bf16_gemm_nt` for `a` of shape `[K, M]` and `b` of shape `[K, N]`."""
+    op = "bf16_gemm_tn"
+    lhs, rhs = transposed(op, "a", bf16(a)), transposed(op, "b", bf16(b))
+    gemm(*lhs, *rhs, d, c, bias, alpha_of(op, alpha, epilogue), (), 2, op)
+
+
+def bf16_gemm_tt(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "mn",
+    alpha: float | None = None,
+    epilogue: Epilogue = None,
+    *,
+    bias: Tensor | None = None,
+) -> None:
+    """`bf16_gemm_nt` for `a` of shape `[K, M]`."""
+    op = "bf16_gemm_tt"
+    gemm(*transposed(op, "a", bf16(a)), *bf16(b), d, c, bias, alpha_of(op, alpha, epilogue), (), 2, op)
+
+
+@operation(
+    "gemm",
+    writes=("d",),
+    ranges=lambda values: most_rows(values["m"]),
+    rows={"a": -2, "scale_a": -2, "d": -2, "c": -2},
+    any_strides={"scale_a": (-3, -2, -1)},
+)
+def gemm(
+    call: Call,
+    a: Tensor,
+    scale_a: Tensor | None,
+    format_a: str,
+    b: Tensor,
+    scale_b: Tensor | None,
+    format_b: str,
+    d: Tensor,
+    c: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    blocks: Sequence[int],
+    dims: int,
+    op: str,
+) -> None:
+    """`dims` is 2 for one product, or 3 for a batch of them."""
+    formats = operands.check_operands(call, dims, dims, *RECIPES)
+    call.check.output(d, (*a.shape[:-1], b.shape[-2]), c)
+    if bias is not None:
+        call.check.tensor("bias", bias, FLOAT_DTYPES, 1)
+        call.check.shape("bias", bias, (b.shape[-2],), "the columns of `d` need")
+    if d.numel() == 0:
+        return
+    if not call.on_gpu:
+        for index in range(len(d)) if dims == 3 else [...]:
+            scales_a, scales_b, addend = (reference.part(x, index) for x in (scale_a, scale_b, c))
+            blocks_b = formats.b.block_rows, formats.b.block_k
+            reference.gemm(a[index], scales_a, b[index], scales_b, d[index], addend, alpha, bias, *blocks_b)
+        return
+    rows = most_rows(a.shape[-2])
+    planning.run(call, formats, planning.linear_output(call), lambda it: planning.choose_dense(it, rows, call.limits))

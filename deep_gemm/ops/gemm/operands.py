@@ -1,0 +1,124 @@
+"""The arguments that the GEMMs share: operands, recipes and epilogues."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.formats import BF16, E4M3, Formats
+from deep_gemm.epilogue import Alpha, Identity
+from deep_gemm.errors import InputError
+from deep_gemm.ops import arguments
+from deep_gemm.ops.call import Call
+from deep_gemm.ops.checks import SCALE_DTYPES, Checker
+
+Pair = Sequence[Tensor]  # FP8 data and its scales.
+Operand = tuple[Tensor, Tensor | None, str]  # As an operation takes it: data, scales and the name of a format.
+Recipe = Sequence[int] | None
+Epilogue = Identity | Alpha | None
+
+BLOCK_SCALES, ROW_SCALES, FINE_SCALES = (1, 128, 128), (1, 1, 128), (1, 32, 32)
+
+
+def fp8(op: str, name: str, pair: Pair) -> tuple[Tensor, Tensor, str]:
+    if isinstance(pair, (tuple, list)) and len(pair) == 2 and pair[1] is not None:
+        return pair[0], pair[1], "e4m3"
+    kinds = f"({', '.join(type(x).__name__ for x in pair)})" if isinstance(pair, (tuple, list)) else type(pair).__name__
+    raise TypeError(f"{op}: `{name}` is {kinds}, but must be a (data, scales) pair of tensors")
+
+
+# Every function that multiplies FP8 activations by weights takes them through this name.
+weights = fp8
+
+
+def bf16(x: Tensor) -> Operand:
+    return x, None, "bf16"
+
+
+def transposed(op: str, name: str, operand: Operand) -> Operand:
+    data, scales, format = operand
+    return _mT(op, name, data), None if scales is None else _mT(op, f"scale_{name}", scales), format
+
+
+def _mT(op: str, name: str, x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor):
+        Checker(op).strided(name, x)
+    return x.mT if x.dim() >= 2 else x  # The checks refuse any other.
+
+
+def blocks_of(op: str, recipe: Recipe, recipe_a: Recipe = None, recipe_b: Recipe = None) -> tuple[int, ...]:
+    """The rows and the length of K that share a scale, first of `a` and then of `b`. Empty if no recipe says."""
+    if recipe_a is None and recipe_b is None:
+        if recipe is None:
+            return ()
+        block_m, block_n, block_k = arguments.integers(op, "recipe", recipe, 3)
+        return block_m, block_k, block_n, block_k
+    of_a = () if recipe_a is None else arguments.integers(op, "recipe_a", recipe_a, 2)
+    of_b = () if recipe_b is None else arguments.integers(op, "recipe_b", recipe_b, 2)
+    if recipe is not None or not of_a or not of_b:
+        raise InputError(
+            f"{op}: got recipe={recipe}, recipe_a={recipe_a} and recipe_b={recipe_b}, "
+            "but needs either `recipe` alone or both of the others"
+        )
+    return *of_a, *of_b
+
+
+def alpha_of(op: str, alpha: float | None, epilogue: Epilogue) -> float:
+    if epilogue is not None:
+        if alpha is not None:
+            raise InputError(f"{op}: got both `alpha` and `epilogue`, but takes at most one of them")
+        if not isinstance(epilogue, (Identity, Alpha)):
+            raise TypeError(f"{op}: `epilogue` is {type(epilogue).__name__}, but must be Identity or Alpha")
+        alpha = epilogue.alpha if isinstance(epilogue, Alpha) else None
+    return 1.0 if alpha is None else arguments.real(op, "alpha", alpha)
+
+
+def check_operands(call: Call, a_dims: int, b_dims: int, *recipes: tuple[int, int, int]) -> Formats:
+    """Checks `a` and `b` with their scales, each on its own and against the other. The first recipe is the default."""
+    check, a, b, scale_b = call.check, call["a"], call["b"], call["scale_b"]
+    check_operand(call, "a", a_dims)
+    check_operand(call, "b", b_dims)
+    if a.shape[-1] != b.shape[-1]:
+        raise check.fail(f"`b` has K = {b.shape[-1]}, but `a` has K = {a.shape[-1]}, and they must be equal")
+    if a_dims == 3 and len(a) != len(b):
+        raise check.fail(f"`a` has {len(a)} matrices, but `b` has {len(b)}, and they must be equal")
+    if call["format_b"] == "bf16":
+        return BF16
+    by_rows = ROW_SCALES in recipes and 1 < scale_b.shape[-2] == b.shape[-2]
+    formats = check_recipe(check, call["blocks"], ROW_SCALES if by_rows else recipes[0], recipes)
+    check_scales(call, "a", formats.a.block_rows, formats.a.block_k)
+    check_scales(call, "b", formats.b.block_rows, formats.b.block_k)
+    return formats
+
+
+def check_operand(call: Call, name: str, dims: int | None) -> None:
+    """The dtypes that an operand's format needs. With None for `dims`, its data is a flat buffer."""
+    data, scales = call[name], call[f"scale_{name}"]
+    if call[f"format_{name}"] == "bf16":
+        return call.check.tensor(name, data, (torch.bfloat16,), dims)
+    if data.dtype == torch.int8:
+        raise NotImplementedError(f"{call.op}: `{name}` is packed FP4 (int8), which Hopper cannot multiply; use FP8")
+    if scales.dtype == torch.int32:
+        raise NotImplementedError(f"{call.op}: the scales of `{name}` are packed UE8M0 (int32); use FP32")
+    call.check.tensor(name, data, (torch.float8_e4m3fn,), dims)
+    call.check.tensor(f"scale_{name}", scales, SCALE_DTYPES, dims or 2)
+
+
+def check_recipe(
+    check: Checker, blocks: Sequence[int] | None, default: tuple[int, int, int], allowed: Sequence[tuple[int, int, int]]
+) -> Formats:
+    block_m, block_k, block_n, block_k_b = blocks or (default[0], default[2], default[1], default[2])
+    if block_k != block_k_b or (block_m, block_n, block_k) not in allowed:
+        given = (block_m, block_n, block_k) if block_k == block_k_b else f"{block_m, block_k} by {block_n, block_k_b}"
+        raise check.fail(f"`recipe` is {given}, but must be {' or '.join(map(str, allowed))}")
+    return Formats(E4M3(block_m, block_k), E4M3(block_n, block_k))
+
+
+def check_scales(call: Call, name: str, block_rows: int, block_k: int) -> None:
+    *batch, rows, k = shape = call[name].shape
+    expected = (*batch, ceil_div(rows, block_rows), ceil_div(k, block_k))
+    reason = f"a {'x'.join(map(str, shape))} operand in {block_rows}x{block_k} blocks needs"
+    call.check.shape(f"scale_{name}", call[f"scale_{name}"], expected, reason)
