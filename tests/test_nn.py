@@ -3,13 +3,16 @@
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
 from deep_gemm.benchmark.training import saved_for_backward
 from deep_gemm.errors import InputError
-from deep_gemm.nn import Fp8Linear, fp8_linear, functional
+from deep_gemm.nn import Fp8Linear, FrozenFp8Linear, fp8_linear, functional
 from deep_gemm.reference.quantize import cast_to_fp8
 from deep_gemm.testing import assert_bitwise_equal
+from tests.stub_driver import fake_hopper
 from tests.support.checks import assert_matches, product
 
 
@@ -147,6 +150,31 @@ def test_the_output_is_no_view_and_keeps_its_hooks(device, leading):
     y += x
     y.backward(grad)
     assert_all_equal(seen, [grad])
+
+
+@pytest.mark.parametrize("place", [lambda: torch.device("meta"), FakeTensorMode], ids=["meta", "fake"])
+def test_tensors_without_memory_give_shapes_and_launch_nothing(place):
+    with fake_hopper() as driver, place():
+        layer, x, grad = problem(None, (2, 75))
+        frozen = FrozenFp8Linear(torch.empty(384, 256, dtype=torch.float8_e4m3fn), torch.empty(384, 2))
+        results = *step(layer, x, grad), *step(frozen, x, grad)
+    shapes = [(2, 75, 384), (2, 75, 256), (384, 256), (384,), (2, 75, 384), (2, 75, 256)]
+    assert [(result.shape, result.dtype) for result in results] == [(shape, torch.bfloat16) for shape in shapes]
+    assert not driver.launches
+
+
+def test_the_result_of_a_collective_is_read(device):
+    layer, x, grad = problem(device, (2, 75))
+    pending = AsyncCollectiveTensor(x.detach()).requires_grad_()
+    assert_all_equal(step(layer, pending, AsyncCollectiveTensor(grad)), step(layer, x, grad))
+
+
+def test_the_result_of_a_collective_reaches_the_kernels_by_its_own_address():
+    layer, x, grad = problem("cpu")
+    with fake_hopper() as driver:
+        step(layer, AsyncCollectiveTensor(x.detach()).requires_grad_(), AsyncCollectiveTensor(grad))
+    read = [launch["source.address"] for launch in driver.launches if launch.name.startswith("cast")]
+    assert read == [x.data_ptr(), layer.weight.data_ptr(), grad.data_ptr()]
 
 
 @pytest.mark.parametrize(
