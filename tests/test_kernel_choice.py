@@ -43,8 +43,8 @@ def assert_runnable(problem, tactic):
     assert tactic.ctas % tactic.cluster.size == 0
     assert tactic.ctas < 2**31
     assert tactic.cluster.size <= problem.limits.max_cluster
-    assert tactic.box_rows % 8 == tactic.tail_box_rows % 8 == tactic.box_columns % 8 == 0 or config.gathers
-    assert tactic.cluster.k == 1 or (problem.formats == formats.FP8 and not problem.limits.batch_invariant)
+    assert tactic.box_rows % 8 == tactic.tail_box_rows % 8 == tactic.box_columns % 8 == 0 or config.row_loader
+    assert tactic.cluster.k == 1 or (problem.formats in (formats.FP8, formats.MXFP4) and not problem.limits.batch_invariant)
     assert problem.limits.all_sms or tactic.ctas <= problem.sms
 
 
@@ -73,7 +73,7 @@ def test_grouped_choice(config):
         by_rows = config.scheduler == schedulers.M_GROUPED
         tactic = grouped.choose_m_grouped(problem) if by_rows else grouped.choose_k_grouped(problem)
         assert_runnable(problem, tactic)
-        assert tactic.config.epilogue == problem.epilogue
+        assert tactic.config.epilogue in (problem.epilogue, epilogues.SWAP_AB[problem.epilogue])
         assert not by_rows or tactic.cluster.m == 1  # Or a pair could span two groups.
 
 

@@ -109,7 +109,7 @@ def swiglu(form, sizes=(150, 0, 20)):
 
 def moe(tokens):
     layer = Layer("cpu", tokens)
-    return Call(layer.launch, [HELPER, FP8_GEMM, FP8_GEMM, HELPER], vars(layer), ["gate_up", "down"])
+    return Call(layer.launch, [FP8_GEMM] * 2 if tokens == 1 else [HELPER, FP8_GEMM, FP8_GEMM, HELPER], vars(layer), ["gate_up", "down"])
 
 
 def cast(name, dtype=BF16, **options):
@@ -241,7 +241,8 @@ def launched(driver, call, sms=132):
     for name in {*call.mapped, "d"} & {*call.tensors}:
         tensor = call.tensors[name]
         maps = [tensor_map for tensor_map in tensor_maps(launches) if tensor_map.address == tensor.data_ptr()]
-        assert maps or name == "d", f"no tensor map describes `{name}`"
+        gathered = name == "a" and any("gather" in launch.name for launch in launches)
+        assert maps or name == "d" or gathered, f"no tensor map describes `{name}`"
         for tensor_map in maps:
             assert_map_describes(tensor_map, tensor)
     return launches, results

@@ -104,7 +104,7 @@ def test_m_grouped(config, force):
     operands = config.formats.a.name
     weights = {"b": "column_aligned"} if config.formats.b.transposed else {}
     scales = {"scale_a": "column_aligned"} if operands == "fp8" else {}
-    for multicast in (False,) if config.gathers else (False, True):
+    for multicast in (False,) if config.row_loader else (False, True):
         chosen = grouped.m_grouped_tactic(config, 6, multicast, False)
         force(grouped, "choose_m_grouped", lambda *_, chosen=chosen: chosen)
         for form in ("row_ids", "ragged"):

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from deep_gemm.configs import dense, epilogues, group_maps, grouped, logits, moe, pack_scales, prenorm, quantize, repack
-from deep_gemm.configs.formats import FP8, FP8_32X32, FP8_PER_ROW, Formats
+from deep_gemm.configs import (
+    dense,
+    epilogues,
+    experts,
+    group_maps,
+    grouped,
+    logits,
+    pack_scales,
+    prenorm,
+    quantize,
+    repack,
+)
+from deep_gemm.configs.formats import FP8, FP8_32X32, FP8_PER_ROW, MXFP4, Formats
 from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.problem import Problem, bucket
 from deep_gemm.jit.spec import KernelSpec
 
 _DENSE: tuple[GemmConfig, ...] = (*dense.SWAP_AB, *dense.STANDARD, dense.BATCH_SUM)
-_GROUPED: tuple[GemmConfig, ...] = (*grouped.SWAP_AB, *grouped.M_GROUPED, *grouped.K_GROUPED)
+_GROUPED: tuple[GemmConfig, ...] = (*grouped.SWAP_AB, *grouped.GATHERING, *grouped.M_GROUPED, *grouped.K_GROUPED)
 
 
 def _in(formats: Formats, configs: tuple[GemmConfig, ...]) -> list[KernelSpec]:
@@ -25,7 +36,8 @@ FAMILIES: dict[str, list[KernelSpec]] = {
     "fp8_per_row": [*_in(FP8_PER_ROW, _DENSE + _GROUPED), group_maps.SPEC],
     "fp8_32x32": _in(FP8_32X32, _DENSE),
     "bf16": [*(config.spec for config in _DENSE + _GROUPED if not config.formats.scaled), group_maps.SPEC],
-    "experts": [*_in(FP8, _GROUPED), *moe.all_specs()],
+    "experts": [*_in(FP8, _GROUPED), *experts.all_specs()],
+    "mxfp4": _in(MXFP4, _DENSE + _GROUPED),
     "logits": logits.all_specs(),
     "prenorm": prenorm.all_specs(),
 }

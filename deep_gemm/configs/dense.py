@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from deep_gemm.configs import cost, params, tactic
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.epilogues import GATED, SPLIT_K, STAGED_16, STAGED_32, UNGATED, Epilogue
-from deep_gemm.configs.formats import BF16, BF16_NN, BF16_TN, BF16_TT, FP8, FP8_32X32, FP8_PER_ROW, Formats
+from deep_gemm.configs.formats import BF16, BF16_NN, BF16_TN, BF16_TT, FP8, FP8_32X32, FP8_PER_ROW, MXFP4, Formats
 from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.params import WGMMA_M
 from deep_gemm.configs.problem import Problem
@@ -21,6 +21,8 @@ _TRANSPOSED = BF16_NN, BF16_TN, BF16_TT
 SWAP_AB = (
     *(SwapAbConfig(rows, 64, FP8, SPLIT_K) for rows in (8, 16, 32, 48, 64)),
     *(SwapAbConfig(rows, 128, FP8, SPLIT_K) for rows in (8, 16)),
+    *(SwapAbConfig(rows, 64, MXFP4, SPLIT_K) for rows in (8, 16, 32, 64)),
+    *(SwapAbConfig(rows, 128, MXFP4, SPLIT_K) for rows in (8, 16)),
     *(SwapAbConfig(rows, 64, BF16, SPLIT_K) for rows in (8, 16, 32, 64)),
 )
 STANDARD = (
@@ -42,6 +44,10 @@ STANDARD = (
     *tiles(FP8_PER_ROW, STAGED_32, {64: (64,), 128: (128,), 192: (128,)}),
     *tiles(FP8_32X32, STAGED_16, {64: (64,), 128: (256,)}),
     *tiles(FP8_32X32, STAGED_32, {128: (128,)}),
+    *tiles(MXFP4, STAGED_16, {128: (128,), 256: (128,)}),
+    *tiles(MXFP4, STAGED_32, {128: (128,)}),
+    *tiles(MXFP4, GATED, {128: (256,)}),
+    *tiles(MXFP4, UNGATED, {128: (128,)}),
     *tiles(BF16, STAGED_16, {64: (16, 32, 64, 128), 128: (64, 80, 128, 144, 160, 176, 192, 224, 256)}),
     *tiles(BF16, STAGED_32, {64: (64,), 128: (256,)}),
     *(config for order in _TRANSPOSED for config in tiles(order, STAGED_16, {64: (64, 128), 128: (128, 256)})),
@@ -103,7 +109,7 @@ def _persistent(problem: Problem, shortlist: int | None) -> Iterator[Tactic]:
     configs = [config for config in configs if config.rows <= tallest] or configs
     for config in sorted(configs, key=promise)[:shortlist]:
         yield from _at_each_depth(problem, config, tactic.ONE_CTA)
-        if problem.may_multicast and problem.m > config.rows:
+        if problem.may_multicast and problem.m > config.rows and not problem.formats.packed:
             yield from _at_each_depth(problem, config, ClusterShape(m=2))
         if (
             problem.may_multicast and problem.n > config.columns and problem.m > min(problem.n, 1024)

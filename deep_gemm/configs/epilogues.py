@@ -12,6 +12,7 @@ from deep_gemm.configs.params import (
     SCALES,
     WARP_ROWS,
     WGMMA_M,
+    bias_values,
     byte_strides,
     cluster_sum_bytes,
     matrix_values,
@@ -38,11 +39,8 @@ class Epilogue(Plugin):
 
 
 def _terms(gemm: Gemm, alpha: float | Arg) -> Values:
-    bias = gemm.output.bias
-    if bias is not None:  # Each matrix of `b` has a row.
-        bias = bias._replace(shape=(*bias.shape[:-1], 1, gemm.n), strides=(*bias.strides[:-1], 0, 1))
-    scales = under("scales", scales_values(gemm.output.row_scales))
-    return {**under("bias", matrix_values(bias)), **scales, "alpha": alpha, "n": gemm.n}
+    scales = under("scales", scales_values(gemm.b.row_scales))
+    return {**under("bias", bias_values(gemm.output.bias)), **scales, "alpha": alpha, "n": gemm.n}
 
 
 class Linear(Epilogue):
@@ -140,11 +138,25 @@ class Gated(Ungated):
     name, gated = "gated", True
 
 
+class SwapAbUngated(Ungated):
+    header, template = "epilogues/swap_ab_activation.cuh", "SwapAbActivationEpilogue"
+
+    def shared_bytes(self, config: GemmConfig, stages: int) -> int:
+        casts = config.columns == (256 if self.gated else 128)
+        return 2 * config.rows * 4 * config.warpgroups * 4 * casts
+
+
+class SwapAbGated(SwapAbUngated):
+    name, gated = "gated", True
+
+
 def _per(size: Size, divisor: int) -> Size:
     return size._replace(per=divisor) if isinstance(size, Arg) else ceil_div(size, divisor)
 
 
 DIRECT, SPLIT_K, STAGED_16, STAGED_32, UNGATED, GATED = Direct(), SplitK(), Staged16(), Staged32(), Ungated(), Gated()
+# What takes the place of each in the persistent swap-AB kernel.
+SWAP_AB = {STAGED_16: DIRECT, STAGED_32: DIRECT, UNGATED: SwapAbUngated(), GATED: SwapAbGated()}
 
 
 def for_output(output: LinearOutput | ActivatedOutput) -> Epilogue:

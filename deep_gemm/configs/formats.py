@@ -40,7 +40,23 @@ class Bf16:
         return f"Bf16<{str(self.transposed).lower()}>"
 
 
-Format = E4M3 | Bf16
+@dataclass(frozen=True)
+class Mxfp4:
+    """Prepared 4-bit weights, with a scale for each row: see `mxfp4.cuh`.
+
+    Their view has the shape `[batch?, N, K]`. Its strides are those of a matrix, of a unit of 8 rows, and 1.
+    """
+
+    name: ClassVar = "mxfp4"
+    cpp: ClassVar = "Mxfp4"
+    transposed: ClassVar = False
+    block_rows: ClassVar = 256  # Every block's scale is 1, so any tile may count as one.
+    block_k: ClassVar = 128
+    row_bytes: ClassVar = 68
+    unit_rows: ClassVar = 8
+
+
+Format = E4M3 | Bf16 | Mxfp4
 
 
 class Formats(NamedTuple):
@@ -54,6 +70,10 @@ class Formats(NamedTuple):
         return self.a.block_rows > 0
 
     @property
+    def packed(self) -> bool:
+        return isinstance(self.b, Mxfp4)
+
+    @property
     def scale_for_each_column(self) -> bool:
         return self.b.block_rows == 1
 
@@ -62,12 +82,15 @@ class Formats(NamedTuple):
         """What tells these formats from the usual ones of their dtype, in a kernel's name."""
         if self.a.transposed or self.b.transposed:
             return f"_{'nt'[self.a.transposed]}{'tn'[self.b.transposed]}"
+        if self.packed:
+            return f"_{self.b.name}"
         return "" if self.b.block_rows in (0, 128) else f"_{self.b.block_rows}x{self.b.block_k}"
 
 
 FP8 = Formats(E4M3(1), E4M3(128))
 FP8_PER_ROW = Formats(E4M3(1), E4M3(1))  # The recipe of weight gradients.
 FP8_32X32 = Formats(E4M3(1, 32), E4M3(32, 32))
+MXFP4 = Formats(E4M3(1), Mxfp4())
 BF16 = Formats(Bf16(), Bf16())
 BF16_NN = Formats(Bf16(), Bf16(transposed=True))
 BF16_TT = Formats(Bf16(transposed=True), Bf16())

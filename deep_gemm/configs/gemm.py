@@ -17,6 +17,7 @@ class Operand(NamedTuple):
     format: Format
     data: View
     scales: View | None = None
+    row_scales: View | None = None  # Of experts' weights, `[groups, N, 1]`, in place of the format's own.
 
 
 class Store(IntEnum):
@@ -43,7 +44,6 @@ class LinearOutput(NamedTuple):
     c: View | None = None
     bias: View | None = None  # `[groups?, N]`.
     alpha: float | Arg = 1.0
-    row_scales: View | None = None  # `[groups, N, 1]`: one more factor for each row of `b`.
     signal: Arg | None = None  # The address of the masked GEMM's counters.
     head_gaps: HeadGaps = HeadGaps()
 
@@ -62,13 +62,12 @@ class Activation(NamedTuple):
 
 
 class ActivatedOutput(NamedTuple):
-    """The activation of `product + bias`, as E4M3 in `d` with FP32 `scales` for blocks of 1x128."""
+    """The activation of `product + bias`: E4M3 in `d` with FP32 `scales` for blocks of 1x128, or BF16 with none."""
 
     d: View
-    scales: View
+    scales: View | None
     activation: Activation = Activation()
     bias: View | None = None
-    row_scales: View | None = None
 
 
 class RowGroups(NamedTuple):
@@ -77,6 +76,7 @@ class RowGroups(NamedTuple):
     layout: GroupLayout
     zero_padding: bool = False
     sources: Arg | None = None  # The address of each row's index in `a`, if they are to be gathered.
+    claimed: Arg | None = None  # That of an int32 zero, with which CTAs may claim tiles as they become free.
 
 
 class KGroups(NamedTuple):
@@ -88,11 +88,30 @@ class KGroups(NamedTuple):
     maps: Arg | None = None  # Room for two tensor maps a group, unless the operands have every group in whole blocks.
 
 
+class Choices(NamedTuple):
+    """What a router chose: `ids`, which are contiguous, and `weights` are `[tokens, top_k]`."""
+
+    ids: View
+    weights: View
+    experts: int  # On this GPU.
+    first_expert: Size = 0
+    expert_map: View | None = None
+
+
+class Routes(NamedTuple):
+    """Each chosen expert multiplies the 16-bit rows of the tokens that chose it: see `schedulers/routed.cuh`."""
+
+    choices: Choices
+    weighs_rows: bool  # Whether this GEMM applies the routing weights.
+    bias: View | None = None  # `[experts, N]`, for a GEMM that sums over experts.
+
+
 class Gemm(NamedTuple):
     a: Operand
     b: Operand
     output: LinearOutput | ActivatedOutput
-    groups: RowGroups | KGroups | None = None
+    groups: RowGroups | KGroups | Routes | None = None
+    starts_early: bool = False  # See `Geometry::starts_early`.
 
     @property
     def formats(self) -> Formats:

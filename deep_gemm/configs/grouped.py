@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from deep_gemm.configs import params, schedulers, tactic
+from deep_gemm.configs import epilogues, loaders, params, schedulers, tactic
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.epilogues import DIRECT, GATED, STAGED_16, STAGED_32, UNGATED
-from deep_gemm.configs.formats import BF16, BF16_NN, BF16_TN, FP8, FP8_PER_ROW
+from deep_gemm.configs.epilogues import GATED, STAGED_16, STAGED_32, UNGATED
+from deep_gemm.configs.formats import BF16, BF16_NN, BF16_TN, FP8, FP8_PER_ROW, MXFP4
 from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.problem import Problem
-from deep_gemm.configs.standard import tiles
+from deep_gemm.configs.standard import StandardConfig, tiles
 from deep_gemm.configs.swap_ab import SwapAbConfig
 from deep_gemm.configs.tactic import ClusterShape, Tactic
 
@@ -26,12 +26,22 @@ M_GROUPED = (
     *tiles(FP8, UNGATED, {64: (128,), 192: (128,)}, _BY_ROWS),
     *tiles(FP8_PER_ROW, STAGED_16, {64: (64,), 128: (128,)}, _BY_ROWS),
     *tiles(FP8_PER_ROW, STAGED_32, {64: (64,), 128: (128,)}, _BY_ROWS),
+    *tiles(MXFP4, STAGED_16, {128: (128,), 256: (128,)}, _BY_ROWS),
+    *tiles(MXFP4, STAGED_32, {128: (128,)}, _BY_ROWS),
+    *tiles(MXFP4, GATED, {128: (256,)}, _BY_ROWS),
+    *tiles(MXFP4, UNGATED, {128: (128,)}, _BY_ROWS),
     *tiles(BF16, STAGED_16, {64: (128,), 128: (256,), 256: (128,)}, _BY_ROWS),
     *tiles(BF16_NN, STAGED_16, {64: (128,), 128: (256,)}, _BY_ROWS),
     *tiles(BF16, STAGED_32, {128: (128,)}, _BY_ROWS),
     *tiles(BF16_NN, STAGED_32, {128: (128,)}, _BY_ROWS),
 )
-SWAP_AB = tuple(SwapAbConfig(rows, 128, FP8, DIRECT, _BY_ROWS, gathers=True) for rows in (16, 32))
+SWAP_AB = tuple(
+    SwapAbConfig(rows, columns, formats, epilogues.SWAP_AB[epilogue], _BY_ROWS, loaders.GATHER)
+    for formats in (FP8, MXFP4)
+    for epilogue, columns in ((STAGED_16, 128), (STAGED_16, 256), (GATED, 256), (UNGATED, 128))
+    for rows in (16, 32, 48)
+)
+GATHERING = tuple(StandardConfig(rows, 256, FP8, GATED, _BY_ROWS, loaders.GATHER) for rows in (128,))
 K_GROUPED = (
     *tiles(FP8_PER_ROW, STAGED_16, {192: (128,)}, _BY_K),
     *tiles(FP8_PER_ROW, STAGED_32, {192: (128,)}, _BY_K),
@@ -48,7 +58,10 @@ def suitable(configs: Sequence[Config], problem: Problem) -> list[Config]:
 
 def m_grouped_tactic(config: GemmConfig, sms: int, multicast: bool, stream_b: bool) -> Tactic:
     """A tile's rows come in at most four boxes, of which the dead ones stay out."""
-    room, cluster = params.HALF_SHARED_BYTES if config.swap_ab else params.SHARED_BYTES, ClusterShape(n=1 + multicast)
+    room, cluster = (
+        params.HALF_SHARED_BYTES if config.swap_ab and config.rows <= 16 else params.SHARED_BYTES,
+        ClusterShape(n=1 + multicast),
+    )
     stages = min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages)
     box_rows = config.rows // 4 if config.rows <= 128 else params.WGMMA_M
     shared_bytes = config.fixed_bytes + stages * config.stage_bytes
@@ -64,12 +77,21 @@ def expected_rows(kind: params.LayoutKind, groups: int, rows: int, alignment: in
 
 def choose_m_grouped(problem: Problem, signal_columns: int = 0) -> Tactic:
     """`signal_columns` fixes the tile's width. Every choice gives the same bits."""
+    if problem.may_gather and not signal_columns and problem.m <= 36 and problem.formats in (FP8, MXFP4):
+        return _few_rows(problem)
     options = [config for config in suitable(M_GROUPED, problem) if signal_columns in (0, config.columns)]
     rows, few_tiles = _tile_rows(problem), problem.batches * ceil_div(problem.n, 128) < 3 * problem.sms
     config = min(options, key=lambda config: (abs(config.rows - rows), config.columns * (1 if few_tiles else -1)))
     multicast = config.rows > 64 and problem.may_multicast and ceil_div(problem.n, config.columns) % 2 == 0
     stream_b = problem.m <= config.rows and 2 * problem.batches * problem.m * problem.n <= _STREAMING_OUTPUT_BYTES
     return m_grouped_tactic(config, problem.sms, multicast, stream_b)
+
+
+def _few_rows(problem: Problem) -> Tactic:
+    options = suitable(SWAP_AB, problem._replace(epilogue=epilogues.SWAP_AB[problem.epilogue]))
+    rows = 16 if problem.m <= 8 else 32 if problem.m <= 20 else 48
+    config = max((config for config in options if config.rows == rows), key=lambda config: config.columns)
+    return m_grouped_tactic(config, problem.sms, False, True)._replace(even_waves=True)
 
 
 def _tile_rows(problem: Problem) -> int:

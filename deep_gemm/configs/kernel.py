@@ -15,7 +15,9 @@ from deep_gemm.jit.layout import INT32, Struct
 from deep_gemm.jit.spec import KernelSpec
 
 _GEOMETRY = Struct.of(
-    **dict.fromkeys(("m", "n", "k_blocks", "stages"), INT32), cluster=Struct.of(m=INT32, n=INT32, k=INT32)
+    **dict.fromkeys(("m", "n", "k_blocks", "stages"), INT32),
+    cluster=Struct.of(m=INT32, n=INT32, k=INT32),
+    starts_early=INT32,
 )
 _TILE_QUEUE_BYTES = 384
 
@@ -29,7 +31,7 @@ class GemmConfig(ABC):
     formats: Formats = FP8
     epilogue: epilogues.Epilogue = epilogues.STAGED_16
     scheduler: schedulers.Scheduler = schedulers.DENSE
-    gathers: bool = False  # Whether rows of `a` are copied one by one, rather than by TMA.
+    row_loader: loaders.ScaleLoader | None = None  # Brings `a` and all scales, in place of the usual loaders.
     name: str = ""
 
     header: ClassVar[str]
@@ -76,6 +78,10 @@ class GemmConfig(ABC):
     def loader(self) -> loaders.Tma:
         return loaders.TMA
 
+    @property
+    def expander(self) -> loaders.Expander:
+        return loaders.MXFP4_EXPANDER if self.formats.packed and not self.swap_ab else loaders.NO_EXPANDER
+
     @cached_property
     def stage_bytes(self) -> int:
         return self.loader.stage_bytes(self)
@@ -87,12 +93,11 @@ class GemmConfig(ABC):
 
     def storage_bytes(self, stages: int) -> int:
         queue = _TILE_QUEUE_BYTES if self.scheduler.reads_layout or not self.swap_ab else 0
-        parts = (
-            self.epilogue.shared_bytes(self, stages),
-            self.scale_loader.shared_bytes(self, stages),
-            16 * stages,
-            queue,
-        )
+        owned = [
+            plugin.shared_bytes(self, stages)
+            for plugin in (self.epilogue, self.scale_loader, self.scheduler, self.expander)
+        ]
+        parts = *owned, 16 * stages, queue
         return align(sum(max(size, 16) for size in parts), 1024)  # An empty struct takes room too.
 
     @cached_property
@@ -101,13 +106,15 @@ class GemmConfig(ABC):
             "Scheduler": self.scheduler,
             "Loader": self.loader,
             "ScaleLoader": self.scale_loader,
+            "Expander": self.expander,
             "MainLoop": self.main_loop,
             "Epilogue": self.epilogue,
         }
+        headers = [self.header, *(part.header for part in plugins.values()), *["mxfp4.cuh"] * self.formats.packed]
         kind = f"{self.scheduler.name}{'_swap_ab' * self.swap_ab}{self.formats.suffix}{self.scale_loader.suffix}"
         return KernelSpec(
             name=self.name or f"{self.formats.a.name}_gemm_{kind}_{self.rows}x{self.columns}_{self.epilogue.name}",
-            headers=tuple(f"deep_gemm/{part.header}" for part in (self, *plugins.values())),
+            headers=tuple(dict.fromkeys(f"deep_gemm/{header}" for header in headers)),
             template=self.template,
             config=(
                 ("FormatA", self.formats.a.cpp),

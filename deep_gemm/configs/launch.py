@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from deep_gemm.jit.spec import KernelSpec
 
@@ -72,7 +72,7 @@ class Limits(NamedTuple):
 class TensorMap(NamedTuple):
     """A TMA descriptor of rank 1 to 5, innermost dimension first. Reads beyond its sizes give zeros."""
 
-    dtype: Literal["uint8", "bfloat16", "float16", "float32"]
+    dtype: str  # "uint8", "bfloat16", "float16" or "float32".
     address: Size
     sizes: tuple[Size, ...]
     strides: tuple[Size, ...]  # In bytes, for every dimension but the innermost.

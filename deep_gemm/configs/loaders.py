@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from math import gcd
 from typing import TYPE_CHECKING, ClassVar
 
-from deep_gemm.configs.arithmetic import align
-from deep_gemm.configs.gemm import Gemm, KGroups, Operand, RowGroups, batches
+from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.formats import Mxfp4
+from deep_gemm.configs.gemm import Gemm, KGroups, Operand, Routes, RowGroups, batches
 from deep_gemm.configs.launch import Size, TensorMap, Values, times, under
-from deep_gemm.configs.params import SCALES, WGMMA_M, byte_strides, scales_values
+from deep_gemm.configs.params import MATRIX, SCALES, WGMMA_M, bias_values, byte_strides, matrix_values, scales_values
 from deep_gemm.configs.plugin import Plugin
 from deep_gemm.jit.layout import INT32, INT64, POINTER, TENSOR_MAP, Struct
 
@@ -30,10 +32,12 @@ class Tma(Plugin):
 
     def stage_bytes(self, config: GemmConfig) -> int:
         a, b = config.formats
-        return config.stage_blocks * (config.rows * a.row_bytes + config.columns * b.row_bytes)
+        b_bytes = a.row_bytes if config.expander.warps else b.row_bytes
+        return align(config.stage_blocks * (config.rows * a.row_bytes + config.columns * b_bytes), 1024)
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         b, (batch_stride, row_stride, _) = gemm.b, byte_strides(gemm.b.data)
+        unit_rows = b.format.unit_rows if isinstance(b.format, Mxfp4) else 1
         maps = gemm.groups.maps if isinstance(gemm.groups, KGroups) else None
         return {
             **self.maps(gemm, tactic),
@@ -41,8 +45,10 @@ class Tma(Plugin):
             "l2_prefetch.b": b.data.address,
             "l2_prefetch.row_stride": row_stride,
             "l2_prefetch.batch_stride": batch_stride,
-            "l2_prefetch.row_bytes": gemm.k * b.data.itemsize,
-            "l2_prefetch.bytes": tactic.prefetched_blocks * b.format.row_bytes,
+            "l2_prefetch.row_bytes": ceil_div(gemm.k, b.format.block_k) * unit_rows * b.format.row_bytes
+            if unit_rows > 1
+            else gemm.k * b.data.itemsize,
+            "l2_prefetch.bytes": tactic.prefetched_blocks * unit_rows * b.format.row_bytes,
             **({"group_maps": maps} if maps else {}),
             "box_rows": tactic.box_rows,
             "box_columns": tactic.box_columns,
@@ -53,7 +59,11 @@ class Tma(Plugin):
     def maps(self, gemm: Gemm, tactic: Tactic) -> Values:
         # Fetching 128 bytes at a time is faster on cold weights, but gains the finer recipes nothing.
         b = _tensor_map(gemm.b, tactic.box_columns, 128 if gemm.b.format.block_rows in (0, 128) else 256)
-        maps = {"b": _gates_beside_ups(b, gemm.n) if tactic.config.epilogue.gated else b}
+        if gemm.formats.packed:
+            b = _packed_map(gemm, tactic.config)
+        elif tactic.config.epilogue.gated:
+            b = _gates_beside_ups(b, gemm.n)
+        maps = {"b": b}
         return (
             maps if tactic.config.scale_loader.loads_rows else {**maps, "a": _tensor_map(gemm.a, tactic.box_rows, 256)}
         )
@@ -78,13 +88,43 @@ def _gates_beside_ups(plain: TensorMap, n: int) -> TensorMap:
     )
 
 
+def _packed_map(gemm: Gemm, config: GemmConfig) -> TensorMap:
+    """Each 16 columns are two units: neighbours, or the gates and their up values."""
+    (batch, pitch, _), unit = byte_strides(gemm.b.data), Mxfp4.unit_rows * Mxfp4.row_bytes
+    pairs, box_pairs = ceil_div(gemm.n, 16), config.columns // 16 // max(config.expander.warps, 1)
+    strides = (times(pitch, pairs), pitch) if config.epilogue.gated else (pitch, times(pitch, 2))
+    sizes = unit // 4, 2, pairs, ceil_div(gemm.k, Mxfp4.block_k), batches(gemm.b.data)
+    box = unit // 4, 2, box_pairs, config.stage_blocks, 1
+    return TensorMap("float32", gemm.b.data.address, sizes, (*strides, unit, batch or pitch), box, 0, 128)
+
+
+class Expander(Plugin):
+    """On its own, that of formats which need none."""
+
+    header = "tiles/shared.cuh"
+    warps: ClassVar[int] = 0
+
+    def cpp(self, config: GemmConfig) -> str:
+        return super().cpp(config) if self.warps else "NoExpander"
+
+
+class Mxfp4Expander(Expander):
+    header, template, warps = "loaders/mxfp4_expander.cuh", "Mxfp4Expander", 4
+
+    def shared_bytes(self, config: GemmConfig, stages: int) -> int:
+        return 8 * stages
+
+
 class ScaleLoader(Plugin):
     """On its own, that of formats with no scales."""
 
     header = "loaders/scale_loader.cuh"
-    warps: ClassVar[int] = 0
     loads_rows: ClassVar[bool] = False  # Whether it brings `a` too.
     suffix: ClassVar[str] = ""
+
+    @property
+    def warps(self) -> int:
+        return 0
 
     def cpp(self, config: GemmConfig) -> str:
         return super().cpp(config) if config.formats.scaled else "NoScales"
@@ -101,7 +141,10 @@ class ResidentScales(ScaleLoader):
 class StagedScales(ScaleLoader):
     header, template = "loaders/scales.cuh", "StagedScales"
     params = Struct.of(a=SCALES, b=SCALES)
-    warps = 1
+
+    @property
+    def warps(self) -> int:
+        return 1
 
     def shared_bytes(self, config: GemmConfig, stages: int) -> int:
         return 4 * (config.rows + 4 + align(scale_groups(config), 4)) * config.stage_blocks * stages
@@ -112,12 +155,49 @@ class Gather(StagedScales):
     params = Struct.of(a=SCALES, b=SCALES, data=POINTER, batch_bytes=INT64, sources=POINTER, row_bytes=INT32, k=INT32)
     loads_rows, suffix = True, "_gather"
 
+    @property
+    def warps(self) -> int:
+        return 2
+
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         assert isinstance(gemm.groups, RowGroups)
         batch_bytes, row_bytes, _ = byte_strides(gemm.a.data)
         rows: dict[str, Size] = {"data": gemm.a.data.address, "batch_bytes": batch_bytes, "row_bytes": row_bytes}
         sources = {"sources": gemm.groups.sources} if gemm.groups.sources else {}
         return {**super().values(gemm, tactic), **rows, **sources, "k": gemm.k}
+
+
+@dataclass(frozen=True)
+class Casting(ScaleLoader):
+    header, template = "loaders/casting.cuh", "CastingLoader"
+    params = Struct.of(a=MATRIX, b=SCALES, bias=MATRIX, k=INT32, scale_rows_log2=INT32, weighs_rows=INT32)
+    loads_rows = True
+
+    count: int = 4
+
+    @property
+    def warps(self) -> int:
+        return self.count
+
+    def arguments(self, config: GemmConfig) -> tuple[int, ...]:
+        return (self.warps,)
+
+    def shared_bytes(self, config: GemmConfig, stages: int) -> int:
+        return (8 * (config.rows + config.columns) + 16) * stages
+
+    def values(self, gemm: Gemm, tactic: Tactic) -> Values:
+        assert isinstance(gemm.groups, Routes)
+        scales, per_row = gemm.b.scales, gemm.b.row_scales
+        if per_row is not None:  # The same for every block of K.
+            scales = per_row._replace(strides=(*per_row.strides[:-1], 0))
+        return {
+            **under("a", matrix_values(gemm.a.data)),
+            **under("b", scales_values(scales)),
+            **under("bias", bias_values(gemm.groups.bias)),
+            "k": gemm.k,
+            "scale_rows_log2": 0 if per_row else gemm.b.format.block_rows.bit_length() - 1,
+            "weighs_rows": gemm.groups.weighs_rows,
+        }
 
 
 def scale_groups(config: GemmConfig) -> int:
@@ -133,3 +213,4 @@ TMA, NO_SCALES, RESIDENT_SCALES, STAGED_SCALES, GATHER = (
     StagedScales(),
     Gather(),
 )
+NO_EXPANDER, MXFP4_EXPANDER = Expander(), Mxfp4Expander()

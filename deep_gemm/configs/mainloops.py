@@ -38,4 +38,4 @@ class SwapAbLoop(Plugin):
     header, template = "mainloops/swap_ab.cuh", "SwapAbLoop"
 
     def arguments(self, config: GemmConfig) -> tuple[str, ...]:
-        return ("SharedWeights",)
+        return ("Mxfp4Weights" if config.formats.packed else "SharedWeights",)

@@ -71,6 +71,11 @@ def matrix_values(x: View | None) -> Values:
     return {"data": x.address, "row_bytes": row, "batch_bytes": batch, **dtype}
 
 
+def bias_values(x: View | None) -> Values:
+    """Each matrix of `b` has a matrix of one row."""
+    return matrix_values(x and x._replace(strides=(*x.strides[:-1], 0, 1)))
+
+
 def cluster_sum_bytes(tile_elements: int) -> int:
     """The size of `ClusterSum::Shared`."""
     return 4 * tile_elements + (MAX_CLUSTER - 1) * 512 + 16

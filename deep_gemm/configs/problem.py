@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from deep_gemm.configs import epilogues
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.formats import FP8, Formats
+from deep_gemm.configs.formats import FP8, MXFP4, Formats
 from deep_gemm.configs.gemm import Gemm, KGroups, LinearOutput, batches
-from deep_gemm.configs.launch import Limits
+from deep_gemm.configs.launch import Arg, Limits
 from deep_gemm.configs.params import WGMMA_M
 
 
@@ -21,13 +21,18 @@ class Problem(NamedTuple):
     epilogue: epilogues.Epilogue = epilogues.STAGED_16  # What the output needs of the standard kernel.
     limits: Limits = Limits()
     column_multiple: int = 16  # Of a tile's width.
+    may_gather: bool = True  # Whether `GatherLoader` can read `a`.
 
     @classmethod
     def of(cls, gemm: Gemm, m: int, limits: Limits) -> Problem:
         count = batches(gemm.output.d if isinstance(gemm.groups, KGroups) else gemm.b.data)
         has_gaps = isinstance(gemm.output, LinearOutput) and gemm.output.head_gaps.width > 0
+        pitch = gemm.a.data.strides[-2]
+        may_gather = (
+            gemm.a.scales is not None and gemm.a.scales.dtype == "float32" and (isinstance(pitch, Arg) or pitch < 2**31)
+        )
         epilogue = epilogues.for_output(gemm.output)
-        return cls(m, gemm.n, gemm.k, count, gemm.formats, epilogue, limits, 64 if has_gaps else 16)
+        return cls(m, gemm.n, gemm.k, count, gemm.formats, epilogue, limits, 64 if has_gaps else 16, may_gather)
 
     @property
     def sms(self) -> int:
@@ -44,7 +49,7 @@ class Problem(NamedTuple):
     @property
     def may_split_k(self) -> bool:
         """A split makes a row's bits depend on M, which those of BF16 never may."""
-        return self.formats == FP8 and not self.limits.batch_invariant
+        return self.formats in (FP8, MXFP4) and not self.limits.batch_invariant
 
     @property
     def may_multicast(self) -> bool:

@@ -5,14 +5,37 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.gemm import Gemm, KGroups, RowGroups, batches
+from deep_gemm.configs.gemm import Choices, Gemm, KGroups, Routes, RowGroups, batches
 from deep_gemm.configs.launch import Values, under
-from deep_gemm.configs.params import GROUP_LAYOUT
+from deep_gemm.configs.params import GROUP_LAYOUT, SCALES, scales_values
 from deep_gemm.configs.plugin import Plugin
-from deep_gemm.jit.layout import INT32, Struct
+from deep_gemm.jit.layout import INT32, INT64, POINTER, Struct
 
 if TYPE_CHECKING:
+    from deep_gemm.configs.kernel import GemmConfig
     from deep_gemm.configs.tactic import Tactic
+
+CHOICES = Struct.of(
+    ids=POINTER,
+    expert_map=POINTER,
+    first_expert=INT64,
+    weights=SCALES,
+    **dict.fromkeys(("id_bytes", "map_size", "experts", "tokens", "top_k"), INT32),
+)
+
+
+def choices_values(choices: Choices) -> Values:
+    ids, table = choices.ids, choices.expert_map
+    return {
+        **({"expert_map": table.address, "map_size": table.shape[0]} if table else {}),
+        **under("weights", scales_values(choices.weights)),
+        "ids": ids.address,
+        "id_bytes": ids.itemsize,
+        "first_expert": choices.first_expert,
+        "experts": choices.experts,
+        "tokens": ids.shape[0],
+        "top_k": ids.shape[1],
+    }
 
 
 class Scheduler(Plugin):
@@ -34,12 +57,19 @@ class Dense(Scheduler):
 
 class MGrouped(Scheduler):
     name, header, template = "m_grouped", "schedulers/m_grouped.cuh", "MGroupedScheduler"
-    params = Struct.of(layout=GROUP_LAYOUT, zero_padding=INT32, raster_group=INT32)
+    params = Struct.of(layout=GROUP_LAYOUT, claimed=POINTER, zero_padding=INT32, raster_group=INT32, even_waves=INT32)
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         assert isinstance(gemm.groups, RowGroups)
         layout = under("layout", gemm.groups.layout._asdict())
-        return {**super().values(gemm, tactic), **layout, "zero_padding": gemm.groups.zero_padding}
+        claimed = {"claimed": gemm.groups.claimed} if gemm.groups.claimed and tactic.claims_tiles else {}
+        return {
+            **super().values(gemm, tactic),
+            **layout,
+            **claimed,
+            "zero_padding": gemm.groups.zero_padding,
+            "even_waves": tactic.even_waves,
+        }
 
 
 class KGrouped(Scheduler):
@@ -58,4 +88,29 @@ class KGrouped(Scheduler):
         }
 
 
-DENSE, M_GROUPED, K_GROUPED = Dense(), MGrouped(), KGrouped()
+class Routed(Scheduler):
+    """A matrix of results for each expert that a few tokens chose."""
+
+    name, header, template = "routed", "schedulers/routed.cuh", "RoutedScheduler"
+    params = Struct.of(choices=CHOICES)
+    along_k: ClassVar[bool] = False
+    max_slots: ClassVar[int] = 256
+
+    def arguments(self, config: GemmConfig) -> tuple[str, ...]:
+        return (str(self.along_k).lower(),)
+
+    def shared_bytes(self, config: GemmConfig, stages: int) -> int:
+        return 128 + 6 * self.max_slots
+
+    def values(self, gemm: Gemm, tactic: Tactic) -> Values:
+        assert isinstance(gemm.groups, Routes)
+        return under("choices", choices_values(gemm.groups.choices))
+
+
+class RoutedAlongK(Routed):
+    """The sum over those experts."""
+
+    along_k = True
+
+
+DENSE, M_GROUPED, K_GROUPED, ROUTED, ROUTED_ALONG_K = Dense(), MGrouped(), KGrouped(), Routed(), RoutedAlongK()

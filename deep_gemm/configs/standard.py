@@ -36,24 +36,36 @@ class StandardConfig(GemmConfig):
 
     @property
     def threads(self) -> int:
-        return 128 * (self.warpgroups + 1)
+        return 128 * (self.warpgroups + 1) + 32 * self.expander.warps
+
+    @property
+    def producer_registers(self) -> int:
+        crowded = self.warpgroups == 3 or (self.steps > 1 and (self.warpgroups == 1 or self.expander.warps > 0))
+        return 32 if crowded else 40
+
+    @property
+    def math_registers(self) -> int:
+        """What the producers leave. A kernel of two warpgroups shares its SM with another."""
+        total, producers = 256 if self.threads == 256 else 512, self.threads // 128 - self.warpgroups
+        return (total - producers * self.producer_registers) // self.warpgroups // 8 * 8
 
     @property
     def constants(self) -> dict[str, int | str]:
         steps = self.rows // (WGMMA_M * self.warpgroups), self.columns // self.step_columns
-        return {"Shape": f"StandardShape<{self.warpgroups}, {steps[0]}, {steps[1]}, {self.step_columns}>"}
+        shape = f"StandardShape<{self.warpgroups}, {steps[0]}, {steps[1]}, {self.step_columns}>"
+        return {"Shape": shape, "kMathRegisters": self.math_registers, "kProducerRegisters": self.producer_registers}
 
     @property
     def scale_loader(self) -> loaders.ScaleLoader:
-        return loaders.GATHER if self.gathers else loaders.STAGED_SCALES if self.formats.scaled else loaders.NO_SCALES
+        return self.row_loader or (loaders.STAGED_SCALES if self.formats.scaled else loaders.NO_SCALES)
 
     @cached_property
     def main_loop(self) -> Plugin:
         if not self.formats.scaled:
             return mainloops.Bf16Loop()
         # What a math thread has left beside its total and one partial product.
-        partial, budget = self.step_columns // 2, {1: 216, 2: 232, 3: 160}[self.warpgroups]
-        spare, per_column = budget - (self.steps + 1) * partial, self.formats.scale_for_each_column
+        partial = self.step_columns // 2
+        spare, per_column = self.math_registers - (self.steps + 1) * partial, self.formats.scale_for_each_column
         held = min(self.step_columns, max(spare - 26, 2) // 2 * 8) if per_column else 0
         hidden = self.warpgroups > 1 and self.columns <= 64  # Another warpgroup's wgmma hides so short a promotion.
         if not hidden and spare >= partial + (partial if per_column else 4 * loaders.scale_groups(self)) + 20:

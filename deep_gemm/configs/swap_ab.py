@@ -13,12 +13,11 @@ from deep_gemm.configs.params import WGMMA_M
 class SwapAbConfig(GemmConfig):
     header, template, swap_ab = "gemm_swap_ab.cuh", "SwapAbGemm", True
     step_columns = WGMMA_M
-    max_stages = params.MAX_STAGES
     main_loop = mainloops.SwapAbLoop()
 
     @cached_property
     def warpgroups(self) -> int:
-        return min(self.columns // WGMMA_M, 2)
+        return min(self.columns // WGMMA_M, 4 if self.formats.packed else 2)
 
     @cached_property
     def steps(self) -> int:
@@ -27,7 +26,21 @@ class SwapAbConfig(GemmConfig):
     @cached_property
     def stage_blocks(self) -> int:
         """Two halve the barrier traffic, where registers and shared memory allow."""
-        return 2 if self.rows <= 32 and self.steps == 1 else 1
+        return 2 if self.rows * self.columns <= 32 * WGMMA_M or (self.formats.packed and self.rows <= 48) else 1
+
+    @cached_property
+    def max_stages(self) -> int:
+        return min(params.SHARED_BYTES // self.stage_bytes, params.MAX_STAGES) if self.row_loader else params.MAX_STAGES
+
+    @cached_property
+    def ctas_per_sm(self) -> int:
+        """That the registers allow."""
+        if isinstance(self.row_loader, loaders.Casting):
+            return 2 if self.formats.packed else 3
+        if self.warpgroups > 2:
+            return 1
+        totals = self.rows * self.steps
+        return 2 if not self.row_loader or totals <= 32 or (self.rows == 32 and self.epilogue.name == "direct") else 1
 
     @property
     def threads(self) -> int:
@@ -36,11 +49,11 @@ class SwapAbConfig(GemmConfig):
     @property
     def constants(self) -> dict[str, int | str]:
         shape = f"SwapAbShape<{self.warpgroups}, {self.steps}, {self.rows}, {self.stage_blocks}>"
-        return {"Shape": shape, "kMinBlocks": 2}
+        return {"Shape": shape, "kMinBlocks": self.ctas_per_sm}
 
     @property
     def scale_loader(self) -> loaders.ScaleLoader:
-        return loaders.GATHER if self.gathers else loaders.RESIDENT_SCALES if self.formats.scaled else loaders.NO_SCALES
+        return self.row_loader or (loaders.RESIDENT_SCALES if self.formats.scaled else loaders.NO_SCALES)
 
     def blocks_per_split(self, k_blocks: int, splits: int) -> int:
         """The most blocks of K that one CTA multiplies."""

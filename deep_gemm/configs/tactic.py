@@ -43,6 +43,8 @@ class Tactic(NamedTuple):
     stream_b: bool = False  # Each weight is read once, so the time goes into fetching them.
     tail_box_rows: int = 0  # Replaces `box_rows` in a last tile that is no taller, if it is not 0.
     uses_of_a: float = 1.0  # Tiles that one load of `a` serves, on average: see `TmaLoader::holds_a`.
+    even_waves: bool = False  # For this and the next, see `schedulers/m_grouped.cuh`.
+    claims_tiles: bool = False
 
     @property
     def box_columns(self) -> int:
@@ -60,6 +62,7 @@ class Tactic(NamedTuple):
         config, k_groups = self.config, gemm.groups if isinstance(gemm.groups, KGroups) else None
         k_blocks = k_groups.k_blocks if k_groups else ceil_div(gemm.k, gemm.a.format.block_k)
         geometry: dict[str, Size] = {"m": gemm.m, "n": gemm.n, "k_blocks": k_blocks, "stages": self.stages}
+        geometry["starts_early"] = gemm.starts_early and config.swap_ab
         values = {
             **under("geometry", {**geometry, **under("cluster", self.cluster._asdict())}),
             **under("scheduler", config.scheduler.values(gemm, self)),

@@ -5,13 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from deep_gemm.configs import moe as kernels
+from deep_gemm.configs import experts
+from deep_gemm.configs.experts.layer import Layer
+from deep_gemm.configs.experts.sorted_pairs import MAX_TOP_K
 from deep_gemm.configs.formats import FP8
-from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, RowGroups, Store
-from deep_gemm.configs.launch import Arg, Scratch, Size, Step, View, count_blocks, times
-from deep_gemm.configs.params import BLOCK, GroupLayout, LayoutKind
+from deep_gemm.configs.gemm import Activation, Choices
+from deep_gemm.configs.launch import Step
+from deep_gemm.configs.params import BLOCK
 from deep_gemm.ops import arguments
-from deep_gemm.ops.call import Call, M, most_rows
+from deep_gemm.ops.call import Call, most_rows
 from deep_gemm.ops.checks import MAX_SIZE, TMA_ALIGNMENT, Checker
 from deep_gemm.ops.gemm import operands, planning
 from deep_gemm.ops.gemm.operands import Pair, weights
@@ -32,8 +34,8 @@ def fp8_moe(
     """
     Checker(_OP).strided("x", x)
     y = x.new_empty(x.shape)
-    experts = *weights(_OP, "w_gate_up", w_gate_up), *weights(_OP, "w_down", w_down)
-    _moe(x, *experts, topk_ids, topk_weights, y, arguments.integer(_OP, "first_expert", first_expert))
+    both = *weights(_OP, "w_gate_up", w_gate_up), *weights(_OP, "w_down", w_down)
+    _moe(x, *both, topk_ids, topk_weights, y, arguments.integer(_OP, "first_expert", first_expert))
     return y
 
 
@@ -65,48 +67,22 @@ def _moe(
         y.copy_(reference.moe(x, gate_up, down, topk_ids, topk_weights, first_expert))
     elif topk_ids.numel() == 0:
         y.zero_()
-    elif x.stride(1) != 1 or x.stride(0) % kernels.VECTOR or x.data_ptr() % TMA_ALIGNMENT:
+    elif x.stride(1) != 1 or x.stride(0) % 8 or x.data_ptr() % TMA_ALIGNMENT:
         call.again(x=x.new_empty(x.shape).copy_(x))
     elif not (topk_ids.is_contiguous() and topk_weights.is_contiguous()):
         call.again(topk_ids=topk_ids.contiguous(), topk_weights=topk_weights.contiguous())
     else:
-        call.run(_steps(call, most_rows(len(x)), topk_ids.shape[1], *w_down.shape))
+        call.run(_steps(call, most_rows(len(x))))
 
 
-def _steps(call: Call, most_tokens: int, top_k: int, experts: int, hidden: int, inner: int) -> list[Step]:
-    """Each token has a row for each of its experts, and the rows are in the order of their experts."""
-    rows, scale_stride = times(M, top_k), times(count_blocks(M, 4), 4 * top_k)
-    steps: list[Step] = []
-
-    def scratch(name: str, dtype: str, columns: int, strides: tuple[Size, Size] | None = None) -> View:
-        view = View(Arg(name), dtype, (rows, columns), strides or (columns, 1))
-        steps.append(Scratch(name, times(strides[1] if strides else rows, columns * view.itemsize)))
-        return view
-
-    # The second GEMM's outputs take the place of the first one's inputs.
-    outputs = scratch("outputs", "bfloat16", hidden)
-    inputs = outputs._replace(dtype="float8_e4m3fn"), scratch("scales", "float32", hidden // BLOCK, (1, scale_stride))
-    activated = (
-        scratch("inner", "float8_e4m3fn", inner),
-        scratch("inner_scales", "float32", inner // BLOCK, (1, scale_stride)),
+def _steps(call: Call, most_tokens: int) -> list[Step]:
+    (gate_up, copy_gate_up), (down, copy_down) = (planning.operand(call, x, FP8.b) for x in ("w_gate_up", "w_down"))
+    count = len(call["w_down"])
+    choices = Choices(call.view("topk_ids"), call.view("topk_weights"), count, call["first_expert"])
+    layer = Layer(
+        call.view("x"), call.view("y"), gate_up, down, choices, Activation(), None, None, False, most_tokens, count
     )
-    places = scratch("places", "int32", 1).address
-    steps.append(Scratch("ends", 4 * experts))
-    layout = GroupLayout(Arg("ends"), LayoutKind.ENDS, experts, rows, 1)
-
-    def multiply(a: tuple[View, View], name: str, output: LinearOutput | ActivatedOutput) -> list[Step]:
-        b, copy = planning.operand(call, name, FP8.b)
-        gemm = Gemm(Operand(FP8.a, *a), b, output, RowGroups(layout))
-        return [*copy, *planning.choose_m_grouped(gemm, most_tokens * top_k, 0, call.limits).launches(gemm)]
-
-    x, ids, sms = call.view("x"), call.view("topk_ids"), call.limits.sms
-    return [
-        *steps,
-        kernels.dispatch(x, ids, call["first_expert"], *inputs, places, layout, most_tokens, sms),
-        *multiply(inputs, "w_gate_up", ActivatedOutput(*activated)),
-        *multiply(activated, "w_down", LinearOutput(outputs, Store.TMA_STORE)),
-        kernels.combine(outputs, places, call.view("topk_weights"), call.view("y")),
-    ]
+    return [*copy_gate_up, *copy_down, *experts.steps(layer, call.limits)]
 
 
 def _check(call: Call, x: Tensor, gate_up: Tensor, ids: Tensor, factors: Tensor, first_expert: int) -> None:
@@ -117,16 +93,16 @@ def _check(call: Call, x: Tensor, gate_up: Tensor, ids: Tensor, factors: Tensor,
     check.tensor("topk_ids", ids, (torch.int32, torch.int64), 2)
     check.tensor("topk_weights", factors, (torch.float32, torch.bfloat16), 2)
 
-    (tokens, hidden), (experts, gates_and_ups, _), top_k = x.shape, gate_up.shape, ids.shape[1]
-    check.groups("w_gate_up", experts)
+    (tokens, hidden), (count, gates_and_ups, _), top_k = x.shape, gate_up.shape, ids.shape[1]
+    check.groups("w_gate_up", count)
     if hidden == 0 or hidden % BLOCK:
         raise check.fail(f"`x` has {hidden} columns, but needs a positive multiple of {BLOCK}")
     if gates_and_ups == 0 or gates_and_ups % (2 * BLOCK):
         raise check.fail(
             f"`w_gate_up` has {gates_and_ups} rows an expert, but needs a positive multiple of {2 * BLOCK}"
         )
-    check.shape("w_gate_up", gate_up, (experts, gates_and_ups, hidden), "the width of `x` needs")
-    check.shape("w_down", call["w_down"], (experts, hidden, gates_and_ups // 2), "`w_gate_up` needs")
+    check.shape("w_gate_up", gate_up, (count, gates_and_ups, hidden), "the width of `x` needs")
+    check.shape("w_down", call["w_down"], (count, hidden, gates_and_ups // 2), "`w_gate_up` needs")
     operands.check_scales(call, "w_gate_up", BLOCK, BLOCK)
     operands.check_scales(call, "w_down", BLOCK, BLOCK)
 
@@ -134,8 +110,8 @@ def _check(call: Call, x: Tensor, gate_up: Tensor, ids: Tensor, factors: Tensor,
     check.contiguous("y", call["y"])
     check.shape("topk_ids", ids, (tokens, top_k), "a row for each token of `x` needs")
     check.shape("topk_weights", factors, ids.shape, "must match `topk_ids`, which has")
-    if top_k > kernels.MAX_TOP_K or most_rows(tokens) * top_k > MAX_SIZE:
-        limits = f"{kernels.MAX_TOP_K} ids a token, and about {MAX_SIZE} in all"
+    if top_k > MAX_TOP_K or most_rows(tokens) * top_k > MAX_SIZE:
+        limits = f"{MAX_TOP_K} ids a token, and about {MAX_SIZE} in all"
         raise check.fail(f"`topk_ids` has shape {tuple(ids.shape)}, but may have at most {limits}")
     if first_expert > MAX_SIZE:
         raise check.fail(f"`first_expert` is {first_expert}, but may be at most {MAX_SIZE}")

@@ -17,17 +17,20 @@ struct Gemm {
     using Loader = typename Config::Loader;
     using ScaleLoader = typename Config::ScaleLoader;
     using Epilogue = typename Config::Epilogue;
+    using Expander = typename Config::Expander;
     using Params = GemmParams<Config>;
     using Shared = SharedStorage<Config>;
 
     // The math warpgroups come first, then a producer warpgroup whose four warps each have a role of their own.
-    enum Role { kPaddingFiller, kTileScheduler, kScaleLoader, kOperandLoader };
+    // A scale loader of two warps also takes the padding filler's, so its layout may have no padding. An expander's
+    // warps come last.
+    enum Role { kPaddingFiller, kTileScheduler, kScaleLoader, kOperandLoader, kFirstExpander };
 
-    static constexpr int kThreads = 128 * (Shape::kWarpgroups + 1), kSharedBytes = sizeof(Shared);
-    static constexpr int kMinBlocks = Shape::kWarpgroups == 1 ? 2 : 1;
-    static constexpr int kProducerRegisters = Shape::kWarpgroups == 3 ? 32 : 40;
-    static constexpr int kMathRegisters = (512 / kMinBlocks - kProducerRegisters) / Shape::kWarpgroups / 8 * 8;
-    static_assert(ScaleLoader::kWarps <= 1);
+    static constexpr int kThreads = 128 * (Shape::kWarpgroups + 1) + 32 * Expander::kWarps,
+                         kSharedBytes = sizeof(Shared);
+    static constexpr int kMinBlocks = kThreads == 256 ? 2 : 1;
+    static constexpr int kProducerRegisters = Config::kProducerRegisters, kMathRegisters = Config::kMathRegisters;
+    static_assert(ScaleLoader::kWarps <= 2);
 
     DG_DEVICE static void run(const Params& params) {
         Shared& shared = dynamic_shared<Shared>();
@@ -35,7 +38,7 @@ struct Gemm {
         const int warp = warp_index(), role = warp - Shape::kMathWarps;
         Tile first{};  // If it can be known now. Through the queue it would reach the loaders 1000 clocks later.
         if (role > kPaddingFiller) {
-            if constexpr (!Scheduler::kReadsLayout) first = Scheduler::tile(params.scheduler, params.geometry, 0);
+            if constexpr (!Scheduler::kReadsLayout) first = Scheduler::tile(params, 0);
         } else if (warp < 4) {
             init_barriers(cluster, shared, warp);
         } else if (role == kPaddingFiller && cute::elect_one_sync()) {
@@ -59,20 +62,22 @@ struct Gemm {
 
 private:
     DG_DEVICE static void init_barriers(const ClusterShape& cluster, Shared& shared, int warp) {
-        constexpr int kLoaders = 1 + ScaleLoader::kWarps;
-        init_ring(shared.queue.barriers, warp, 1, Shape::kMathWarps + kLoaders);
-        init_ring(shared.barriers, warp, kLoaders, Shape::kMathWarps * cluster.multicast_size());
-        if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster);
+        init_ring(shared.queue.barriers, warp, 1, Shape::kMathWarps + 1 + ScaleLoader::kWarps + Expander::kWarps);
+        init_ring(shared.barriers, warp, 1 + ScaleLoader::kArrivals, Shape::kMathWarps * cluster.multicast_size());
+        if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster), Scheduler::init(shared.scheduler);
+        if (threadIdx.x == 64) Expander::init(shared.expander);
     }
 
     // Nested, since a chain of four would become a jump table, which must first come from memory.
     DG_DEVICE static void produce(const Params& params, Shared& shared, int role, const Tile& first) {
-        if (role < kScaleLoader) {
-            role == kPaddingFiller ? fill_padding(params) : schedule(params, shared.queue, first);
-        } else if (role == kScaleLoader) {
-            if constexpr (ScaleLoader::kWarps > 0) ScaleLoader::run(params, shared, first, 0);
-        } else {
+        if (role < kScaleLoader && (role == kTileScheduler || ScaleLoader::kWarps < 2)) {
+            role == kPaddingFiller ? fill_padding(params) : schedule(params, shared, first);
+        } else if (role <= kScaleLoader) {
+            if constexpr (ScaleLoader::kWarps > 0) ScaleLoader::run(params, shared, first, role == kPaddingFiller);
+        } else if (role == kOperandLoader || !Expander::kWarps) {
             load(params, shared, first);
+        } else if constexpr (Expander::kWarps > 0) {
+            Expander::run(params.geometry, shared, role - kFirstExpander);
         }
     }
 
@@ -85,15 +90,15 @@ private:
         Scheduler::for_each_padding_row(params.scheduler, [&](int row) { Epilogue::zero_row(params.epilogue, row); });
     }
 
-    DG_DEVICE static void schedule(const Params& params, TileQueue& queue, Tile tile) {
+    DG_DEVICE static void schedule(const Params& params, Shared& shared, Tile tile) {
+        TileQueue& queue = shared.queue;
         uint32_t index = 0;
         if constexpr (Scheduler::kReadsLayout) {
             wait_for_previous_grid();
-            Scheduler::for_each_tile(params.scheduler, params.geometry,
-                                     [&](const Tile& next) { queue.push(index++, next); });
+            Scheduler::for_each_tile(params, shared.scheduler, [&](const Tile& next) { queue.push(index++, next); });
             queue.push(index, {.rows = Tile::kNoMore});
         } else {
-            for (;; tile = Scheduler::tile(params.scheduler, params.geometry, ++index)) {
+            for (;; tile = Scheduler::tile(params, ++index)) {
                 queue.push(index, tile);
                 if (uniform(tile.rows) == Tile::kNoMore) break;
             }

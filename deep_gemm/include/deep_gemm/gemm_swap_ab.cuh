@@ -32,7 +32,7 @@ struct SwapAbGemm {
         if (role == kOperandLoader && cute::elect_one_sync()) params.loader.prefetch_descriptors();
         Tile only{};
         if constexpr (!kHasQueue) {
-            only = Scheduler::tile(params.scheduler, params.geometry, 0);
+            only = Scheduler::tile(params, 0);
             if (only.rows == Tile::kNoMore) return;  // And so does the rest of the cluster.
             if (role < 0) Loader::prefetch_weights(params, only);
         }
@@ -52,7 +52,7 @@ struct SwapAbGemm {
 private:
     DG_DEVICE static void init_barriers(const ClusterShape& cluster, Shared& shared, int warp) {
         if constexpr (kHasQueue) init_ring(shared.queue.barriers, warp, 1, Shape::kMathWarps + 1 + ScaleLoader::kWarps);
-        init_ring(shared.barriers, warp, 1 + (ScaleLoader::kWarps > 0), Shape::kMathWarps);
+        init_ring(shared.barriers, warp, 1 + ScaleLoader::kArrivals, Shape::kMathWarps);
         if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster);
     }
 
@@ -72,14 +72,20 @@ private:
     DG_DEVICE static void consume(const Params& params, Shared& shared, const Tile& only, int warp) {
         typename Config::MainLoop loop(params.geometry, shared, warp);
         Epilogue epilogue(params.epilogue, params.geometry, shared.epilogue, warp);
-        for_each_tile(shared, only, [&](const Tile& tile) {
-            ScaleLoader::prepare(params, shared, tile);
+        typename Shape::Values totals[Shape::kSteps] = {};
+        const auto store = [&](const Tile& tile) {
             wait_for_previous_grid();
-            typename Shape::Values totals[Shape::kSteps] = {};
-            loop.run(tile.k_blocks, totals);
 #pragma unroll
             for (int step = 0; step < Shape::kSteps; ++step) epilogue.store(tile, step, totals);
+#pragma unroll
+            for (auto& total : totals) total = {};
+        };
+        for_each_tile(shared, only, [&](const Tile& tile) {
+            ScaleLoader::prepare(params, shared, tile, totals);
+            loop.run(tile.k_blocks, totals);
+            if constexpr (!Scheduler::kSumsTiles) store(tile);
         });
+        if constexpr (Scheduler::kSumsTiles) store(Scheduler::output_tile(params));
         epilogue.finish();
     }
 
@@ -89,17 +95,20 @@ private:
             for_each_tile(shared, only, [&](const Tile& tile) { loader.load(tile); });
             loader.finish();
         } else if constexpr (kHasQueue) {
-            if (role == kTileScheduler) return schedule(params, shared.queue);
+            if (role == kTileScheduler) return schedule(params, shared);
             if constexpr (ScaleLoader::kWarps > 0) ScaleLoader::run(params, shared, only, role - kFirstScaleLoader);
         }
     }
 
-    DG_DEVICE static void schedule(const Params& params, TileQueue& queue) {
+    DG_DEVICE static void schedule(const Params& params, Shared& shared) {
+        TileQueue& queue = shared.queue;
         uint32_t index = 0;
-        wait_for_previous_grid();
-        Scheduler::for_each_tile(params.scheduler, params.geometry,
-                                 [&](const Tile& tile) { queue.push(index++, tile); });
+        params.geometry.wait_for_weights();
+        if (params.geometry.starts_early)
+            __threadfence();  // With no wait, this is what drops an earlier call's layout from L1.
+        Scheduler::for_each_tile(params, shared.scheduler, [&](const Tile& tile) { queue.push(index++, tile); });
         queue.push(index, {.rows = Tile::kNoMore});
+        wait_for_previous_grid();
         Scheduler::for_each_padding_row(params.scheduler, [&](int row) { Epilogue::zero_row(params.epilogue, row); });
     }
 };

@@ -55,6 +55,11 @@ struct Scales {
         const float power = __uint_as_float(bits << 23 | (bits == 0 || bits == 255) << 22);
         return is_fp32() ? __uint_as_float(bits) : dtype == Dtype::kFloat8E8m0fnu ? power : widen(dtype, bits);
     }
+
+    // They must be FP32.
+    DG_DEVICE void write(int batch, int row, int k_block, float scale) const {
+        *reinterpret_cast<float*>(const_cast<uint8_t*>(at(batch, row, k_block))) = scale;
+    }
 };
 
 // A batch of BF16, FP16 or FP32 matrices with unit column stride and any alignment, four columns at a time.
@@ -79,6 +84,12 @@ struct Matrix {
             values = {value, values.x, values.y, values.z};
         }
         return values;
+    }
+
+    DG_DEVICE float element(int batch, int row, int column) const {
+        const uint8_t* from = at(batch, row, column);
+        return dtype == Dtype::kFloat32 ? *reinterpret_cast<const float*>(from)
+                                        : widen(dtype, *reinterpret_cast<const uint16_t*>(from));
     }
 
     DG_DEVICE void store(int batch, int row, int column, int columns, float4 x) const {

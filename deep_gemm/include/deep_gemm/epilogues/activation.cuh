@@ -2,52 +2,9 @@
 // results. The products never reach memory.
 #pragma once
 
-#include <deep_gemm/epilogues/activation_function.cuh>
-#include <deep_gemm/epilogues/epilogue.cuh>
-#include <deep_gemm/quantize/elements.cuh>
+#include <deep_gemm/epilogues/activation_base.cuh>
 
 namespace deep_gemm {
-
-struct ActivationParams {
-    Matrix d;  // E4M3, of which only the address and strides count. Rows are whole vectors of 16 bytes.
-    Scales scales;
-    ColumnTerms terms;
-    Activation activation;
-};
-
-// What the two kernels' forms share.
-template <class Config, bool kHasGate>
-struct ActivationBase : EpilogueDefaults {
-    static constexpr bool kGated = kHasGate;
-    static constexpr int kColumnsPerResult = kGated ? 2 : 1, kResults = Config::Shape::kColumns / kColumnsPerResult;
-
-    using Params = ActivationParams;
-
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, int blocks_left) {
-        params.terms.prefetch<Config, kGated>(tile, blocks_left);
-    }
-
-protected:
-    // Replaces each gate, or each value if there are none, by its result. A thread holds runs of kRun gates.
-    template <int kRun, class Values>
-    DG_DEVICE static void activate(const Activation& activation, Values& values) {
-        if constexpr (kGated) {
-            activation.with_gated_function([&](auto function) {
-#pragma unroll
-                for (int i = 0; i < Values::kValues; ++i)
-                    if (i / kRun % 2 == 0) values[i] = function(values[i], values[i + kRun]);
-            });
-        } else {
-#pragma unroll
-            for (float& value : values.values) value = Activation::squared_relu(value);
-        }
-    }
-
-    DG_DEVICE static void store_scale(const Params& params, const Tile& tile, int row, float scale) {
-        const uint8_t* at = params.scales.at(tile.d_batch, tile.row + row, tile.column / Config::Shape::kColumns);
-        *reinterpret_cast<float*>(const_cast<uint8_t*>(at)) = scale;
-    }
-};
 
 // In the standard tile, four lanes hold a row between them.
 template <class Config, bool kHasGate>
@@ -75,13 +32,12 @@ public:
         const int lane = fresh_lane_index();
 #pragma unroll
         for (int i = 0; i < Shape::kSteps; ++i) {
-            __syncwarp();  // The buffer's last contents have been read.
             if (!params_.terms.are_trivial<Config>())
                 params_.terms.apply<Config, kHasGate>(totals[i], tile.b_batch, tile.column + Shape::step_column(i),
                                                       buffer_, lane);
             Base::template activate<4>(params_.activation, totals[i]);
         }
-        __syncwarp();
+        __syncwarp();  // The buffer's last contents have been read.
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int row = lane / 4 + 8 * half;

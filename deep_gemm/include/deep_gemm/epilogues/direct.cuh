@@ -1,4 +1,4 @@
-// Stores straight from registers. It suits the swap-AB tile, whose few rows would not fill a box of TMA's.
+// Stores the swap-AB tile straight from registers: its few rows would not fill a box of TMA's.
 #pragma once
 
 #include <deep_gemm/epilogues/linear.cuh>
@@ -21,9 +21,15 @@ public:
     DG_DEVICE static void zero_row(const Params& params, int row) { params.output.zero_row(row); }
 
     DG_DEVICE DirectEpilogue(const Params& params, const Geometry&, Shared&, int warp)
-        : output_(params.output), warp_(warp), plain_(output_.is_plain<Config>()) {}
+        : output_(params.output),
+          warp_(warp),
+          plain_(output_.is_plain()),
+          has_terms_(!output_.terms.are_trivial<Config>() || output_.terms.alpha != 1) {}
 
     DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values (&totals)[Shape::kSteps]) {
+        if (has_terms_)
+            output_.terms.apply<Config, false>(totals[step], tile.b_batch,
+                                               tile.column + Shape::warp_column(warp_, step));
         plain_ ? write<true>(tile, step, totals[step]) : write<false>(tile, step, totals[step]);
     }
 
@@ -32,14 +38,15 @@ private:
     DG_DEVICE void write(const Tile& tile, int step, const typename Shape::Values& values) {
 #pragma unroll
         for (int index = 0; index < Shape::kFragments; ++index) {
-            if (Shape::kSwapAB && 8 * index >= tile.rows) break;
-            output_.write_fragment<Config, kPlain>(tile, warp_, step, index, Shape::fragment(values, index));
+            if (8 * index >= tile.rows) break;
+            output_.write_fragment<Shape, kPlain>(tile, warp_, step, index, values.fragment(index),
+                                                  [](float4 x, int) { return x; });
         }
     }
 
     const LinearOutput& output_;
     const int warp_;
-    const bool plain_;
+    const bool plain_, has_terms_;
 };
 
 }  // namespace deep_gemm

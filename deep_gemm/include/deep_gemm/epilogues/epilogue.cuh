@@ -34,69 +34,88 @@ struct EpilogueDefaults {
 // `alpha * scale * product + bias`, with a scale and a bias for each row of each matrix of `b`.
 struct ColumnTerms {
     Matrix bias;    // May be null.
-    Scales scales;  // Likewise. Only kernels for experts read them.
+    Scales scales;  // Likewise. Only kernels for groups of rows, and for packed weights, read them.
     float alpha;
     int n;
 
-    struct Four {
-        float4 factors, biases;
-
-        DG_DEVICE float4 apply(float4 x) const {
-            return {fmaf(factors.x, x.x, biases.x), fmaf(factors.y, x.y, biases.y), fmaf(factors.z, x.z, biases.z),
-                    fmaf(factors.w, x.w, biases.w)};
-        }
-    };
-
     template <class Config>
-    static constexpr bool kHasScales = Config::Scheduler::kRaggedRows;
+    static constexpr bool kHasScales =
+        Config::Scheduler::kRaggedRows || (Config::FormatB::kPacked && !Config::Scheduler::kReadsLayout);
 
     template <class Config>
     DG_DEVICE bool are_trivial() const {
         return !bias.data && !(kHasScales<Config> && scales.data);
     }
 
-    // Those of four neighbouring rows of `b`. With no bias, the value whose addition changes no bit of anything.
+    // Applies them to the columns of four neighbouring rows of `b`.
     template <class Config>
-    DG_DEVICE Four load(int batch, int row) const {
-        Four four{{alpha, alpha, alpha, alpha}, {-0.0f, -0.0f, -0.0f, -0.0f}};
-        if (bias.data) four.biases = bias.load(batch, 0, row, n);
+    DG_DEVICE float4 apply(float4 x, int batch, int row) const {
         if (kHasScales<Config> && scales.data) {
-            float4& x = four.factors;
-#pragma unroll 1
-            for (int i = 3; i >= 0; --i)
-                x = {alpha * scales.read(scales.at(batch, min(row + i, n - 1), 0)), x.x, x.y, x.z};
+            const float4 y = four_scales(batch, row);
+            x = {__fmul_rn(x.x, y.x), __fmul_rn(x.y, y.y), __fmul_rn(x.z, y.z), __fmul_rn(x.w, y.w)};
         }
-        return four;
+        const float4 y = four_biases(batch, row);
+        return {fmaf(alpha, x.x, y.x), fmaf(alpha, x.y, y.y), fmaf(alpha, x.z, y.z), fmaf(alpha, x.w, y.w)};
     }
 
-    // Applies them to one step of the standard tile. They pass through `buffer`, which the warp has to itself, from the
-    // lanes that read them to those that hold their columns.
+    // Applies them to a step of the tile that starts at `column`. In the standard tile they pass through `buffer`,
+    // which the warp has to itself, from the lanes that read them to those that hold their columns.
     template <class Config, bool kGated, class Values>
     DG_DEVICE void apply(Values& values, int batch, int column, void* buffer, int lane) const {
-        constexpr int kFours = Values::kValues / 2;
-        float4* const fours = static_cast<float4*>(buffer);
+        const auto each_column = [&](auto read_four, auto combine) {
+            __syncwarp();  // The buffer's last contents have been read.
 #pragma unroll 1
-        for (int i = lane; i < kFours; i += 32) {
-            const Four four = load<Config>(batch, b_row<kGated>(column + 4 * i, n));
-            fours[i] = four.biases;
-            if (kHasScales<Config>) fours[kFours + i] = four.factors;
-        }
-        __syncwarp();
+            for (int i = lane; i < Values::kValues / 2; i += 32)
+                static_cast<float4*>(buffer)[i] = read_four(b_row<kGated>(column + 4 * i, n));
+            __syncwarp();
 #pragma unroll
-        for (int i = 0; i < Values::kValues; ++i) {
-            const float2* pair = static_cast<const float2*>(buffer) + i / 4 * 4 + lane % 4;
-            const float2 bias = pair[0], factor = kHasScales<Config> ? pair[2 * kFours] : float2{alpha, alpha};
-            values[i] = i % 2 ? fmaf(factor.y, values[i], bias.y) : fmaf(factor.x, values[i], bias.x);
+            for (int i = 0; i < Values::kValues; ++i) {
+                const float2 pair = static_cast<const float2*>(buffer)[i / 4 * 4 + lane % 4];
+                values[i] = combine(values[i], i % 2 ? pair.y : pair.x);
+            }
+        };
+        if (kHasScales<Config> && scales.data)
+            each_column([&](int row) { return four_scales(batch, row); },
+                        [](float x, float y) { return __fmul_rn(x, y); });
+        if (bias.data || alpha != 1)
+            each_column([&](int row) { return four_biases(batch, row); },
+                        [&](float x, float y) { return fmaf(alpha, x, y); });
+    }
+
+    // The same for the swap-AB tile, where a thread holds two of the 16 columns from `column` on.
+    template <class Config, bool kGated, class Values>
+    DG_DEVICE void apply(Values& values, int batch, int column) const {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int row = min(b_row<kGated>(column + lane_index() / 4 + 8 * half, n), n - 1);
+            const float scale = kHasScales<Config> ? scales.read(scales.at(batch, row, 0)) : 1;
+            const float offset = bias.data ? bias.element(batch, 0, row) : -0.0f;
+#pragma unroll
+            for (int i = 0; i < Values::kValues; ++i)
+                if (i / 2 % 2 == half) values[i] = fmaf(alpha, __fmul_rn(values[i], scale), offset);
         }
     }
 
     // Starts a tile's terms on their way to L1 while its first stage travels. A whole warp calls this.
     template <class Config, bool kGated>
     DG_DEVICE void prefetch(const Tile& tile, int blocks_left) const {
-        if (!kHasScales<Config> || blocks_left != tile.k_blocks - 1 || are_trivial<Config>()) return;
+        if (!kHasScales<Config> || blocks_left < tile.k_blocks - 1 || are_trivial<Config>()) return;
         const int row = b_row<kGated>(min(tile.column + 8 * lane_index() % Config::Shape::kColumns, n - 1), n);
         if (bias.data) prefetch_to_l1(bias.at(tile.b_batch, 0, row));
         if (scales.data) prefetch_to_l1(scales.at(tile.b_batch, row, 0));
+    }
+
+private:
+    // With no bias, the value whose addition changes no bit of anything.
+    DG_DEVICE float4 four_biases(int batch, int row) const {
+        return bias.data ? bias.load(batch, 0, row, n) : float4{-0.0f, -0.0f, -0.0f, -0.0f};
+    }
+
+    DG_DEVICE float4 four_scales(int batch, int row) const {
+        float4 x{};
+#pragma unroll 1
+        for (int i = 3; i >= 0; --i) x = {scales.read(scales.at(batch, min(row + i, n - 1), 0)), x.x, x.y, x.z};
+        return x;
     }
 };
 

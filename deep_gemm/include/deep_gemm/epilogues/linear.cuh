@@ -32,26 +32,23 @@ struct LinearOutput {
         d.store(batch, row, placed, columns() + placed - column, x);
     }
 
-    // Aligned BF16 rows, with nothing to add and no gaps.
-    template <class Config>
-    DG_DEVICE bool is_plain() const {
-        return store == kTmaStore && d.dtype == Dtype::kBfloat16 && terms.are_trivial<Config>() && !heads.gap;
-    }
+    // Aligned BF16 rows, with no `c` and no gaps.
+    DG_DEVICE bool is_plain() const { return store == kTmaStore && d.dtype == Dtype::kBfloat16 && !heads.gap; }
 
-    // Finishes and stores a fragment of either kernel's tile. Nothing hides the time that this takes, so the usual
-    // output has a short path of its own.
-    template <class Config, bool kPlain>
-    DG_DEVICE void write_fragment(const Tile& tile, int warp, int step, int index, float4 x) const {
-        const Position at = Config::Shape::by_columns(x, warp, step, index);
+    // Stores a fragment of either kernel's tile, after `finish(values, column)`. Nothing hides the time that this
+    // takes, so the usual output has a short path of its own.
+    template <class Shape, bool kPlain, class Finish>
+    DG_DEVICE void write_fragment(const Tile& tile, int warp, int step, int index, float4 x, Finish finish) const {
+        const Position at = Shape::by_columns(x, warp, step, index);
         const int row = tile.row + at.row, column = tile.column + at.column;
         const bool live = at.row < tile.rows && column < columns();
         if constexpr (kPlain) {
-            const uint2 bits{pack_pair<Dtype::kBfloat16>(terms.alpha * x.x, terms.alpha * x.y),
-                             pack_pair<Dtype::kBfloat16>(terms.alpha * x.z, terms.alpha * x.w)};
+            x = finish(x, column);
+            const uint2 bits{pack_pair<Dtype::kBfloat16>(x.x, x.y), pack_pair<Dtype::kBfloat16>(x.z, x.w)};
             uint2* to = reinterpret_cast<uint2*>(d.row_start(tile.d_batch, row) + 2 * column);
             if (live) *to = bits;
         } else if (live) {
-            write(tile.d_batch, row, column, terms.load<Config>(tile.b_batch, column).apply(x));
+            write(tile.d_batch, row, column, finish(x, column));
         }
     }
 

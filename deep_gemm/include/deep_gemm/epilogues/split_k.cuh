@@ -25,6 +25,10 @@ public:
 
     DG_DEVICE static void init(Shared& shared, const ClusterShape& cluster) { shared.init(cluster.k); }
 
+    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, int blocks_left) {
+        params.output.terms.template prefetch<Config, false>(tile, blocks_left);
+    }
+
     DG_DEVICE SplitKEpilogue(const Params& params, const Geometry& geometry, Shared& shared, int warp)
         : output_(params.output), sum_(shared, warp, geometry.cluster.k) {}
 
@@ -32,15 +36,20 @@ public:
     DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values (&totals)[Shape::kSteps]) {
         sum_.template push<Shape::kFragments>([&](int index) { return Shape::fragment(totals[step], index); });
         if (step < Shape::kSteps - 1) return;
-        output_.is_plain<Config>() ? write<true>(tile) : write<false>(tile);
+        output_.is_plain() && output_.terms.are_trivial<Config>() ? write<true>(tile) : write<false>(tile);
     }
 
 private:
     template <bool kPlain>
     DG_DEVICE void write(Tile tile) {
         constexpr int kBatch = !kPlain ? 1 : kWarpFragments < 4 ? kWarpFragments : 4;
+        const auto finish = [&, alpha = output_.terms.alpha](float4 x, int column) {
+            return kPlain ? float4{alpha * x.x, alpha * x.y, alpha * x.z, alpha * x.w}
+                          : output_.terms.apply<Config>(x, tile.b_batch, column);
+        };
         sum_.template for_each_sum<kBatch>([&](int warp, uint32_t index, float4 x) {
-            output_.write_fragment<Config, kPlain>(tile, warp, index / Shape::kFragments, index % Shape::kFragments, x);
+            const int step = index / Shape::kFragments;
+            output_.write_fragment<Shape, kPlain>(tile, warp, step, index % Shape::kFragments, x, finish);
         });
     }
 

@@ -45,7 +45,8 @@ public:
           output_(params.output),
           buffer_(shared.rows[warp]),
           warp_(warp),
-          plain_(kBytes == 2 && uniform<int>(output_.is_plain<Config>() && output_.terms.alpha == 1)) {}
+          plain_(kBytes == 2 &&
+                 uniform<int>(output_.is_plain() && output_.terms.are_trivial<Config>() && output_.terms.alpha == 1)) {}
 
     // A whole warpgroup stores one step of a tile. It may change that step's totals.
     DG_DEVICE void store(const Tile& tile, int step, Values (&totals)[Shape::kSteps]) {
@@ -66,12 +67,13 @@ public:
     // CTAs would wait for memory at once, at the end of their tiles.
     DG_DEVICE static void prefetch(const Params& params, const Tile& tile, int blocks_left) {
         params.output.terms.template prefetch<Config, false>(tile, blocks_left);
-        const int row = blocks_left * kWarpRows;
-        const bool adds = kBytes == 4 && params.output.store == LinearOutput::kTmaAdd;
-        if (!adds || row >= tile.rows) return;
+        if constexpr (kBytes == 4) {
+            const int row = blocks_left * kWarpRows;
+            if (params.output.store != LinearOutput::kTmaAdd || row >= tile.rows) return;
 #pragma unroll
-        for (int column = 0; column < Shape::kColumns; column += kBoxBytes / kBytes)
-            if (cute::elect_one_sync()) params.map.prefetch(tile.column + column, tile.row + row, tile.d_batch);
+            for (int column = 0; column < Shape::kColumns; column += kBoxBytes / kBytes)
+                if (cute::elect_one_sync()) params.map.prefetch(tile.column + column, tile.row + row, tile.d_batch);
+        }
     }
 
     // Shared memory must outlive TMA's reads of it.

@@ -1,4 +1,4 @@
-// The producer warp that copies a tile's live rows of `a` one by one, from wherever they lie, and brings all the
+// Two producer warps that copy a tile's live rows of `a` one by one, from wherever they lie, and bring all the
 // scales.
 #pragma once
 
@@ -13,7 +13,8 @@ struct GatherLoader : NoScales {
     using Shape = typename Config::Shape;
     using Block = BlockScales<Config>;
 
-    static constexpr int kWarps = 1, kBlocks = Shape::kStageBlocks, kRowBytes = Config::FormatA::kRowBytes;
+    static constexpr int kWarps = 2, kArrivals = kWarps, kBlocks = Shape::kStageBlocks,
+                         kRowBytes = Config::FormatA::kRowBytes;
     static constexpr bool kLoadsRows = true;
     static_assert(kRowBytes == 128 && 32 % kBlocks == 0);
 
@@ -50,74 +51,76 @@ struct GatherLoader : NoScales {
 
     DG_DEVICE static int first_row(const Tile&) { return 0; }
 
-    DG_DEVICE static void run(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile&, int) {
+    DG_DEVICE static void prefetch(const GemmParams<Config>& params, const Tile& tile) {
+        GroupScaleStream<Config>(params.scales.b, params.geometry, tile).prefetch();
+    }
+
+    DG_DEVICE static void run(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile&, int warp) {
         wait_for_previous_grid();
         allow_next_grid();
         RingCursor ring;
         for (uint32_t index = 0;; shared.queue.release(index++)) {
             const Tile& tile = shared.queue.wait(index);
             if (tile.rows == Tile::kNoMore) break;
-            load(params, shared, tile, ring);
+            load(params, shared, tile, ring, warp);
         }
     }
 
 private:
-    static constexpr int kRowsPerLane = ceil_div(Shape::kRows, 32);
+    // Eight lanes copy a row's 128 bytes, so the two warps take eight rows at a time, and a thread one of each eight.
+    // It copies the scale of one in each eight of its rows.
+    static constexpr int kCopies = Shape::kRows / 8, kScaleCopies = ceil_div(kCopies, 8);
 
     DG_DEVICE static void load(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& tile,
-                               RingCursor& ring) {
+                               RingCursor& ring, int warp) {
         const Params& own = params.scales;
         const int rows = uniform(tile.rows), k_blocks = uniform(tile.k_blocks), batch = uniform(tile.a_batch);
-        uint32_t sources[kRowsPerLane];  // Of rows `lane`, `lane + 32` and so on. Spare ones repeat the last.
+        const int lane = fresh_lane_index(), first_row = 4 * warp + lane / 8, scale_row = first_row + lane % 8 * 8;
+        uint32_t scale_sources[kScaleCopies], sources[kCopies];  // Rows past the last repeat it.
 #pragma unroll
-        for (int i = 0; i < kRowsPerLane; ++i) {
-            const int row = tile.row + min(32 * i + lane_index(), rows - 1);
-            sources[i] = own.sources ? own.sources[row] : row;
+        for (int i = 0; i < kScaleCopies; ++i) {
+            const int row = tile.row + min(scale_row + 64 * i, rows - 1);
+            scale_sources[i] = own.sources ? own.sources[row] : row;
         }
         GroupScaleStream<Config> groups(own.b, params.geometry, tile);
+        if (warp == 1) groups.fetch(0);
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) sources[i] = __shfl_sync(kAllLanes, scale_sources[i / 8], i % 8, 8);
+
 #pragma unroll 1
-        for (int block = 0; block < k_blocks; block += kBlocks, ring.advance(params.geometry.stages)) {
-            if (block % 32 == 0) groups.fetch(block);
+        for (int block = 0; block < k_blocks; ring.advance(params.geometry.stages)) {
             Block* const scales = shared.scales.stages[ring.stage];
             Barrier& full = shared.barriers[ring.stage].full;
             ring.wait_until_empty(shared.barriers);
-            copy_rows(own, shared.stages()[ring.stage].a, sources, batch, rows, block);
 #pragma unroll
-            for (int i = 0; i < kBlocks; ++i)  // A block past the end of K is all zeros, under any scale.
-                copy_scales(own.a, scales[i].rows, sources, batch, rows, min(block + i, k_blocks - 1));
-            if (const uint32_t i = lane_index() - block % 32; i < kBlocks) groups.write(scales[i].groups);
+            for (int i = 0; i < kBlocks; ++i) {
+                // As TMA's swizzle would place it.
+                const uint8_t* to = shared.stages()[ring.stage].a[i][first_row] + (lane % 8 ^ first_row) * 16;
+                copy_rows(own, cute::cast_smem_ptr_to_uint(to), sources, batch, rows,
+                          (block + i) * kRowBytes + lane % 8 * 16);
+                // A block past the end of K is all zeros, under any scale.
+                const uint8_t* const from = own.a.at(batch, 0, min(block + i, k_blocks - 1));
+#pragma unroll
+                for (int j = 0; j < kScaleCopies; ++j)
+                    if (scale_row + 64 * j < rows)
+                        copy_async(scales[i].rows + scale_row + 64 * j, from + scale_sources[j] * own.a.row_bytes);
+            }
+            if (const uint32_t i = lane - block % 32; warp == 1 && i < kBlocks) groups.write(scales[i].groups);
             full.hold_for_async_copies();
             __syncwarp();  // Every lane's write and hold comes before the arrival, which may end the phase.
             if (cute::elect_one_sync()) full.arrive();
+            if ((block += kBlocks) % 32 == 0 && block < k_blocks && warp == 1) groups.fetch(block);
         }
     }
 
-    // Eight lanes take a row's 128 bytes, and place them as TMA's swizzle would.
-    DG_DEVICE static void copy_rows(const Params& own, void* stage, const uint32_t (&sources)[kRowsPerLane], int batch,
-                                    int rows, int block) {
-        const uint32_t lane = fresh_lane_index(), first_byte = block * kRowBytes + lane % 8 * 16;
-        const uint32_t to = cute::cast_smem_ptr_to_uint(stage) + lane / 8 * kRowBytes + (lane % 8 ^ lane / 8) * 16;
+    DG_DEVICE static void copy_rows(const Params& own, uint32_t to, const uint32_t (&sources)[kCopies], int batch,
+                                    int rows, int byte) {
+        const int bytes = min(max(own.k - byte, 0), 16);
+        const uint8_t* const from = own.data + batch * own.batch_bytes + (bytes ? byte : 0);
 #pragma unroll
-        for (int i = 0; i < kBlocks; ++i) {
-            const int byte = first_byte + i * kRowBytes, bytes = min(max(own.k - byte, 0), 16);
-            const uint8_t* const from = own.data + batch * own.batch_bytes + (bytes ? byte : 0);
-#pragma unroll
-            for (int row = 0; row < Shape::kRows; row += 4) {
-                if (row % (Shape::kRows < 64 ? 4 : 16) == 0 && row >= rows) break;
-                const uint32_t source = __shfl_sync(kAllLanes, sources[row / 32], row % 32 + lane / 8);
-                copy_async_16((to ^ row % 8 * 16) + (i * Shape::kRows + row) * kRowBytes,
-                              from + uint64_t(source) * uint32_t(own.row_bytes), bytes);
-            }
-        }
-    }
-
-    DG_DEVICE static void copy_scales(const Scales& scales, float* to, const uint32_t (&sources)[kRowsPerLane],
-                                      int batch, int rows, int block) {
-        const uint8_t* const first = scales.at(batch, 0, block);
-#pragma unroll
-        for (int i = 0; i < kRowsPerLane; ++i) {
-            const int row = 32 * i + lane_index();
-            if (row < rows) copy_async(to + row, first + sources[i] * scales.row_bytes);
+        for (int i = 0; i < kCopies; ++i) {
+            if (i > 0 && i % (kCopies < 8 ? 1 : 4) == 0 && 8 * i >= rows) break;
+            copy_async_16(to + 8 * i * kRowBytes, from + uint64_t(sources[i]) * uint32_t(own.row_bytes), bytes);
         }
     }
 };

@@ -33,7 +33,9 @@ struct ResidentScales : NoScales {
         }
     };
 
-    DG_DEVICE static void prepare(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& tile) {
+    template <class Totals>
+    DG_DEVICE static void prepare(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& tile,
+                                  Totals&) {
         if (params.scales.a.is_fp32() && params.scales.b.is_fp32())
             load(params, shared, tile, [](auto&, const uint8_t* at) { return *reinterpret_cast<const float*>(at); });
         else

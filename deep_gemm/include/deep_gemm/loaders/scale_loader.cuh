@@ -7,16 +7,20 @@
 namespace deep_gemm {
 
 // A scale loader has `Params` and `Shared`, and may override what is here. If it has warps, each of them runs
-// `run(params, shared, first_tile, warp)`, and one arrival completes its part of a stage.
+// `run(params, shared, first_tile, warp)`, and kArrivals of theirs complete a stage.
 // On its own, this is the scale loader of formats with no scales.
 struct NoScales {
-    static constexpr int kWarps = 0;
+    static constexpr int kWarps = 0, kArrivals = 0;
     static constexpr bool kLoadsRows = false;  // Whether it brings `a` too, by ordinary stores.
 
     using Params = Nothing;
     using Shared = Nothing;
 
-    // The swap-AB kernel's math warps call this at the start of a tile.
+    // A scheduler's warp may call this with `(params, tile)`, well ahead of the tile's turn.
+    template <class... Arguments>
+    DG_DEVICE static void prefetch(const Arguments&...) {}
+
+    // The swap-AB kernel's math warps call this at the start of a tile, with `(params, shared, tile, totals)`.
     template <class... Arguments>
     DG_DEVICE static void prepare(const Arguments&...) {}
 };
@@ -48,6 +52,13 @@ class GroupScaleStream {
 public:
     DG_DEVICE GroupScaleStream(const Scales& scales, const Geometry& geometry, const Tile& tile)
         : scales_(scales), geometry_(geometry), tile_(tile) {}
+
+    // A short tile has no time to wait for memory.
+    DG_DEVICE void prefetch() const {
+        const int k_block = tile_.k_begin + min(lane_index() / 2 * 4, tile_.k_blocks - 1);
+        const uint32_t row = scale_row(tile_.column, lane_index() % 2 * (Block::kGroups - 1));
+        if (scales_.data) prefetch_to_l2(scales_.at(tile_.b_batch, row, k_block));
+    }
 
     // Also waits for the previous grid.
     DG_DEVICE void fetch(int block) {

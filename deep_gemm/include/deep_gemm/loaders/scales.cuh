@@ -57,7 +57,7 @@ template <class Config>
 struct StagedScales : NoScales {
     using Shape = typename Config::Shape;
 
-    static constexpr int kWarps = 1;
+    static constexpr int kWarps = 1, kArrivals = 1;
 
     struct Params {
         Scales a, b;
@@ -68,6 +68,10 @@ struct StagedScales : NoScales {
     };
 
     DG_DEVICE static int first_row(const Tile& tile) { return Config::Scheduler::kRaggedRows ? tile.row % 4 : 0; }
+
+    DG_DEVICE static void prefetch(const GemmParams<Config>& params, const Tile& tile) {
+        if constexpr (!kColumnScales) GroupScaleStream<Config>(params.scales.b, params.geometry, tile).prefetch();
+    }
 
     DG_DEVICE static void run(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& first, int) {
         const Geometry& geometry = params.geometry;

@@ -13,12 +13,14 @@ struct L2Prefetch {
     int row_bytes;
     int bytes;  // Of each row; perhaps none.
 
-    // Two neighbouring threads call this for a row.
+    // kThreads neighbours call this for a row.
+    template <int kThreads>
     DG_DEVICE void prefetch(int batch, int row, int first_byte) const {
         const uint8_t* from = b + batch * batch_stride + row * row_stride;
         const int end = min(first_byte + bytes, row_bytes);
 #pragma unroll 1
-        for (int byte = first_byte + threadIdx.x % 2 * 128; byte < end; byte += 256) prefetch_to_l2(from + byte);
+        for (int byte = first_byte + threadIdx.x % kThreads * 128; byte < end; byte += kThreads * 128)
+            prefetch_to_l2(from + byte);
     }
 };
 
@@ -36,6 +38,10 @@ class TmaLoader {
     static constexpr int kBlocks = Shape::kStageBlocks;
     static constexpr bool kLoadsA = !Config::ScaleLoader::kLoadsRows;
     static constexpr bool kMayMulticast = !Shape::kSwapAB && !Epilogue::kSplitK;
+    // Packed weights lie in units of eight rows, and an expander wants those of each of its warps in a box of their
+    // own.
+    static constexpr int kUnitRows = B::kPacked ? 8 : 1,
+                         kPackedBoxes = Config::Expander::kWarps ? Config::Expander::kWarps : 1;
     // The most boxes that make up an operand's part of a stage.
     static constexpr int kBoxesA = Scheduler::kRaggedRows ? 4 : A::kTransposed ? Shape::kRows / kWgmmaM : 1;
     static constexpr int kBoxesB = B::kTransposed ? Shape::kColumns / kWgmmaM : 1;
@@ -64,17 +70,19 @@ public:
     };
 
     struct alignas(1024) Stage {
-        uint8_t a[kBlocks][Shape::kRows][A::kRowBytes], b[kBlocks][Shape::kColumns][B::kRowBytes];
+        uint8_t a[kBlocks][Shape::kRows][A::kRowBytes],
+            b[kBlocks][Shape::kColumns][Config::Expander::kWarps ? kBlockK : B::kRowBytes];
     };
 
     // The math warps call this. The tile comes by value: reading it in the loop would cost them their uniform
     // registers.
     DG_DEVICE static void prefetch_weights(const GemmParams<Config>& params, Tile tile) {
-        const int end = min(tile.column + Shape::kColumns, params.geometry.n);
+        const int end = min(tile.column + Shape::kColumns, round_up(params.geometry.n, kUnitRows));
 #pragma unroll 1
         for (int column = tile.column + threadIdx.x / 2; column < end; column += Shape::kMathWarps * 16)
-            params.loader.l2_prefetch.prefetch(tile.b_batch, b_row<Epilogue::kGated>(column, params.geometry.n),
-                                               tile.k_begin * B::kRowBytes);
+            params.loader.l2_prefetch.template prefetch<2 * kUnitRows>(
+                tile.b_batch, b_row<Epilogue::kGated>(column, params.geometry.n) / kUnitRows,
+                tile.k_begin * kUnitRows * B::kRowBytes);
     }
 
     DG_DEVICE TmaLoader(const GemmParams<Config>& params, SharedStorage<Config>& shared)
@@ -83,7 +91,7 @@ public:
     DG_DEVICE void load(const Tile& tile) {
         if (kMayMulticast && kLoadsA && params_.geometry.cluster.n > 1)
             load<true, false>(tile);
-        else if (kMayMulticast && !Scheduler::kRaggedRows && params_.geometry.cluster.m > 1)
+        else if (kMayMulticast && !Scheduler::kRaggedRows && !B::kPacked && params_.geometry.cluster.m > 1)
             load<false, true>(tile);
         else
             load<false, false>(tile);
@@ -93,10 +101,9 @@ public:
         wait_for_previous_grid();
         allow_next_grid();
         // The peer's warps still arrive on this CTA's barriers, which must exist until they have.
-        if (!kMayMulticast || params_.geometry.cluster.multicast_size() == 1) return;
+        const int stages = kMayMulticast && params_.geometry.cluster.multicast_size() > 1 ? params_.geometry.stages : 0;
 #pragma unroll 1
-        for (int i = 0; i < params_.geometry.stages; ++i, ring_.advance(params_.geometry.stages))
-            ring_.wait_until_empty(shared_.barriers);
+        for (int i = 0; i < stages; ++i, ring_.advance(stages)) ring_.wait_until_empty(shared_.barriers);
     }
 
 private:
@@ -116,9 +123,13 @@ private:
             cute::tma_descriptor_fence_acquire(reinterpret_cast<const cute::TmaDescriptor*>(b.map));
         }
         const bool loads_a = kLoadsA && !holds_a(tile);
-        const int bytes = sizeof(Stage::b) + (loads_a ? kBlocks * loaded_rows<kMulticastA>(a) * A::kRowBytes : 0);
-        wait_for_previous_grid();  // As late as can be, so that the first load follows at once.
-        allow_next_grid();
+        const int bytes =
+            kBlocks * (Shape::kColumns * B::kRowBytes + (loads_a ? loaded_rows<kMulticastA>(a) * A::kRowBytes : 0));
+        // As late as can be, so that the first load follows at once.
+        if constexpr (kLoadsA)
+            wait_for_previous_grid(), allow_next_grid();
+        else
+            params_.geometry.wait_for_weights();
 
 #pragma unroll 1
         for (const int end = block + tile.k_blocks; block < end; block += kBlocks) {
@@ -126,12 +137,17 @@ private:
             Barrier& full = shared_.barriers[ring_.stage].full;
             ring_.wait_until_empty(shared_.barriers);  // Covers the peer's consumers too, when a load goes to both.
             if (cute::elect_one_sync()) full.arrive_expecting(bytes);
+            if constexpr (B::kPacked) {
+                load_packed(b, stage, full, block);
+            } else {
 #pragma unroll
-            for (int i = 0; i < kBlocks; ++i)
-                load_boxes<B, kBoxesB, kMulticastB, Epilogue::kGated>(b, stage.b[i], full, block + i);
+                for (int i = 0; i < kBlocks; ++i)
+                    load_boxes<B, kBoxesB, kMulticastB, Epilogue::kGated>(b, stage.b[i], full, block + i);
+            }
 #pragma unroll
             for (int i = 0; i < kBlocks; ++i)
                 if (loads_a) load_boxes<A, kBoxesA, kMulticastA, false>(a, stage.a[i], full, block + i);
+            Scheduler::on_load(shared_.scheduler, tile, end - 1 - block);
             Epilogue::prefetch(params_.epilogue, tile, end - 1 - block);
             ring_.advance(params_.geometry.stages);
         }
@@ -165,11 +181,21 @@ private:
             const int y = kTransposed ? block * Format::kBlockK : kGated ? uint32_t(row) / (2 * kGateRun) : row;
             if (((kBoxes == 1 && !kTransposed) || offset < from.rows) && cute::elect_one_sync()) {
                 if constexpr (kGated)
-                    from.map->template load_5d<kMulticast>(to[offset], full, x, y, from.batch, from.policy);
+                    from.map->template load_5d<kMulticast>(to[offset], full, x, 0, y, from.batch, from.policy);
                 else
                     from.map->template load<kMulticast>(to[offset], full, x, y, from.batch, from.policy);
             }
         }
+    }
+
+    // The map's dimensions are a unit's words, two units for each 16 columns, those pairs, blocks of K and matrices.
+    DG_DEVICE void load_packed(const Source& from, Stage& stage, Barrier& full, int block) {
+        constexpr int kRows = Shape::kColumns / kPackedBoxes, kOffset = kRows * (sizeof(stage.b[0][0]) - B::kRowBytes);
+#pragma unroll
+        for (int row = 0; row < Shape::kColumns; row += kRows)
+            if (cute::elect_one_sync())
+                from.map->load_5d(stage.b[0][row] + kOffset, full, 0, uint32_t(from.first_row + row) / 16, block,
+                                  from.batch, from.policy);
     }
 
     const GemmParams<Config>& params_;

@@ -25,8 +25,9 @@ public:
 
     // Waits for the next stage's data and returns its index.
     DG_DEVICE uint32_t acquire() {
-        ring_.wait_until_full(shared_.barriers);
-        if constexpr (Config::ScaleLoader::kLoadsRows) fence_proxy_async();  // Orders its stores before the wgmmas.
+        Config::Expander::ready(shared_, ring_.stage).wait(ring_.phase);
+        if constexpr (Config::ScaleLoader::kLoadsRows && !Config::Expander::kWarps)
+            fence_proxy_async();  // Orders its stores before the wgmmas.
         const uint32_t stage = ring_.stage;
         ring_.advance(stages_);
         return stage;

@@ -1,32 +1,37 @@
-// Routes the tokens, casts each to FP8 once, and copies it to its row of every expert that it chose.
+// Sorts the pairs by expert, and casts to FP8 each token that has a pair on this GPU.
 #pragma once
 
-#include <deep_gemm/quantize/elements.cuh>
 #include <deep_gemm/moe/router.cuh>
+#include <deep_gemm/ptx/copy.cuh>
+#include <deep_gemm/quantize/piece.cuh>
 
 namespace deep_gemm::moe {
 
+// If the GEMM is to gather its rows, a token's row of `data` is its number. Otherwise it is copied to each pair's row.
 template <class Config>
 struct Dispatch {
-    using Id = typename Config::Id;
-    using Words = quantize::Bf16Words;
+    using Piece = quantize::Piece;
 
     struct Params {
-        Choices<Id> choices;
-        const uint16_t* x;
-        int64_t x_stride;
-        uint8_t* data;  // [pairs, hidden]
-        float* scales;  // [hidden / 128, scale_stride]
-        int* rows;      // [tokens, top_k]
+        Choices choices;
+        Matrix x;
+        uint8_t* data;  // [rows, hidden]
+        Scales scales;  // FP32.
+        int* rows;      // [tokens, top_k]: each pair's.
+        int* sources;   // [pairs]: each row's token. Null unless the GEMM gathers.
         int* ends;      // [experts]
-        int hidden, scale_stride, tokens_per_cta;
+        int* claimed;   // The counter of the first GEMM's scheduler, to be zeroed.
+        int hidden;
+        int weighs_rows;  // Whether a pair's routing weight goes into the scales of its copy.
     };
 
     static constexpr int kThreads = Router::kThreads;
 
+    // Of the batch of tokens in hand.
     struct Shared {
         Router router;
-        int rows[kThreads];  // Of the batch of tokens in hand.
+        int rows[kThreads];
+        int wanted[kThreads];  // For each token, the batch's first token if it has a pair here.
     };
 
     static constexpr int kMinBlocks = 1;
@@ -34,88 +39,90 @@ struct Dispatch {
 
     static DG_DEVICE void run(const Params& params) {
         Shared& shared = dynamic_shared<Shared>();
-        const Choices<Id>& choices = params.choices;
-        const int thread = threadIdx.x, top_k = choices.top_k, batch = kThreads / top_k;
-        const int begin = blockIdx.x * params.tokens_per_cta;
-        const int end = begin + min(params.tokens_per_cta, choices.tokens - begin);
+        const Choices& choices = params.choices;
+        const int thread = threadIdx.x, top_k = choices.top_k, batch = kThreads / top_k, own_token = thread / top_k;
+        const int each = ceil_div<uint32_t>(choices.tokens, gridDim.x), begin = blockIdx.x * each;
+        const int end = min(begin + each, choices.tokens);
+        if (begin >= end) return;
+        shared.wanted[thread] = -1;
         shared.router.clear();
 
         wait_for_previous_grid();
         allow_next_grid();
         prefetch(params, begin, end - begin);
+        if (blockIdx.x == 0 && thread == 0) *params.claimed = 0;
         const int expert_end = shared.router.seek(choices, begin * top_k);
         if (blockIdx.x == 0 && thread < choices.experts) params.ends[thread] = expert_end;
 
         for (int first = begin; first < end; first += batch) {
             const int tokens = min(batch, end - first), pairs = tokens * top_k, pair = first * top_k + thread;
-            const int expert = thread < pairs ? choices.local_expert(choices.ids[pair]) : kSkipped;
-            // The router's barriers order the last batch's reads of the rows before this write.
+            const int expert = thread < pairs ? choices.local_expert(choices.id(pair)) : kSkipped;
+            // The router's barriers order the last batch's reads of shared memory before these writes.
             const int row = shared.rows[thread] = shared.router.place(expert, pairs);
             if (thread < pairs) params.rows[pair] = row;
+            if (row != kSkipped) shared.wanted[own_token] = first;
+            if (row != kSkipped && params.sources) params.sources[row] = first + own_token;
             __syncthreads();  // Orders the rows before their use.
-            scatter(params, first, tokens, shared.rows);
+            cast(params, shared, first, tokens);
         }
     }
 
 private:
-    static constexpr int kBlock = 128;  // Elements that share a scale.
-    static constexpr int kPiece = 16;   // Elements that a thread casts.
-    static constexpr int kLanesPerBlock = kBlock / kPiece;
-
-    struct CastPiece {
-        uint4 data;
-        float scale;
-    };
-
     // The first tokens travel to the L2 during the routing, a cache line for each thread.
     static DG_DEVICE void prefetch(const Params& params, int first, int tokens) {
-        constexpr int kLine = 128 / sizeof(uint16_t);
-        const int lines = params.hidden / kLine, token = threadIdx.x / lines, column = threadIdx.x % lines * kLine;
-        if (token >= tokens) return;
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(params.x + (first + token) * params.x_stride + column));
+        const int lines = ceil_div(params.hidden, 64), token = threadIdx.x / lines;
+        if (token < tokens) prefetch_to_l2(params.x.at(0, first + token, threadIdx.x % lines * 64));
     }
 
-    static DG_DEVICE void scatter(const Params& params, int first, int tokens, const int* batch_rows) {
-        const int top_k = params.choices.top_k, per_token = params.hidden / kPiece, pieces = tokens * per_token;
-        // Warps stay whole for the shuffles: spare lanes repeat the last piece, and store nothing.
-        for (int index = threadIdx.x; index - lane_index() < pieces; index += kThreads) {
-            const uint32_t piece = min(index, pieces - 1), token = piece / per_token;
-            const int column = piece % per_token * kPiece;
-            const CastPiece cast = cast_piece(params.x + (first + token) * params.x_stride + column);
-            if (index >= pieces) continue;
-
-            const int* rows = batch_rows + token * top_k;
-            for (int slot = 0; slot < top_k; ++slot) {
-                const int64_t row = rows[slot];
-                if (row != kSkipped) *reinterpret_cast<uint4*>(params.data + row * params.hidden + column) = cast.data;
-            }
-            float* scales = params.scales + int64_t(column / kBlock) * params.scale_stride;
-#pragma unroll 1
-            for (int slot = index % kLanesPerBlock; slot < top_k; slot += kLanesPerBlock) {
-                if (rows[slot] != kSkipped) scales[rows[slot]] = cast.scale;
-            }
-        }
-    }
-
-    // Gives the bits of `per_token_cast_to_fp8`. Neighbouring lanes hold the rest of the block.
-    static DG_DEVICE CastPiece cast_piece(const uint16_t* source) {
-        const uint4 low = reinterpret_cast<const uint4*>(source)[0], high = reinterpret_cast<const uint4*>(source)[1];
-        const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-        uint32_t amax = words[0];
-#pragma unroll
-        for (int i = 1; i < kPiece / 2; ++i) amax = Words::max_magnitude(amax, words[i]);
-#pragma unroll
-        for (int lanes = 1; lanes < kLanesPerBlock; lanes *= 2) {
-            amax = Words::max_magnitude(amax, __shfl_xor_sync(kAllLanes, amax, lanes));
-        }
-        const float scale = quantize::block_scale(Words::element(Words::max_magnitude(amax, amax >> 16), 0), false);
-        const float multiplier = __frcp_rn(scale);
-
-        const auto scaled = [&](int i) { return __fmul_rn(Words::element(words[i / 2], i % 2), multiplier); };
-        const auto packed = [&](int i) {
-            return quantize::pack_fp8(scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
+    // Warps stay whole for the shuffles, and each thread's next piece travels while it casts this one.
+    static DG_DEVICE void cast(const Params& params, const Shared& shared, int first, int tokens) {
+        const uint32_t per_token = ceil_div(params.hidden, 128) * Piece::kLanesPerBlock;
+        const int token_step = kThreads / per_token, piece_step = kThreads % per_token;
+        int token = threadIdx.x / per_token, piece = threadIdx.x % per_token;
+        const auto is_wanted = [&] { return token < tokens && shared.wanted[token] == first; };
+        const auto load = [&](bool wanted) {
+            const int column = piece * Piece::kValues;
+            return Piece::load(params.x.row_start(0, first + token) + 2 * column, wanted && column < params.hidden);
         };
-        return {{packed(0), packed(4), packed(8), packed(12)}, scale};
+        bool wanted = is_wanted();
+        for (Piece next = load(wanted); uniform(token) < tokens;) {
+            const Piece own = next;
+            const int own_token = token, own_piece = piece;
+            const bool stores = wanted;
+            token += token_step, piece += piece_step;
+            if (piece >= per_token) piece -= per_token, ++token;
+            next = load(wanted = is_wanted());
+            if (const int later = token + 2 * token_step + 1;
+                piece % 4 == 0 && later < tokens && shared.wanted[later] == first)
+                prefetch_to_l2(params.x.row_start(0, first + later) +
+                               2 * min(piece * Piece::kValues, params.hidden - 1));
+            if (!__any_sync(kAllLanes, stores)) continue;
+            const Piece::Cast cast = own.cast(params.x.dtype);
+            if (stores)
+                store(params, shared.rows + own_token * params.choices.top_k, first + own_token, own_piece, cast);
+        }
+    }
+
+    static DG_DEVICE void store(const Params& params, const int* rows, int token, int piece, const Piece::Cast& cast) {
+        const int column = piece * Piece::kValues, top_k = params.choices.top_k;
+        const auto store_data = [&](int64_t row) {
+            if (column < params.hidden)
+                *reinterpret_cast<uint4*>(params.data + row * params.hidden + column) = cast.data;
+        };
+        const auto store_scale = [&](int row, float scale) { params.scales.write(0, row, column / 128, scale); };
+        if (params.sources) {
+            store_data(token);
+            if (piece % Piece::kLanesPerBlock == 0) store_scale(token, cast.scale);
+            return;
+        }
+        for (int slot = 0; slot < top_k; ++slot)
+            if (rows[slot] != kSkipped) store_data(rows[slot]);
+#pragma unroll 1
+        for (int slot = piece % Piece::kLanesPerBlock; slot < top_k; slot += Piece::kLanesPerBlock) {
+            if (rows[slot] != kSkipped)
+                store_scale(rows[slot],
+                            params.weighs_rows ? cast.scale * params.choices.weight(token, slot) : cast.scale);
+        }
     }
 };
 

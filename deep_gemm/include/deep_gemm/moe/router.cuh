@@ -4,23 +4,9 @@
 // way CTAs need neither another launch nor a word from each other.
 #pragma once
 
-#include <deep_gemm/common.cuh>
+#include <deep_gemm/moe/choices.cuh>
 
 namespace deep_gemm::moe {
-
-constexpr int kSkipped = -1;  // The expert, and the row, of a pair that is not for this GPU.
-
-template <class Id>
-struct Choices {
-    const Id* ids;  // [tokens, top_k]. They may hold anything.
-    int64_t first_expert;
-    int experts, tokens, top_k;
-
-    DG_DEVICE int local_expert(Id id) const {
-        const uint64_t local = uint64_t(int64_t(id)) - uint64_t(first_expert);
-        return local < uint64_t(experts) ? int(local) : kSkipped;
-    }
-};
 
 // Lives in shared memory. All threads of the CTA call every method, and thread i looks after expert i.
 struct Router {
@@ -36,8 +22,7 @@ struct Router {
     }
 
     // Prepares to place the pairs from `first_pair` on, and returns the row at which this thread's expert ends.
-    template <class Id>
-    DG_DEVICE int seek(const Choices<Id>& choices, int first_pair) {
+    DG_DEVICE int seek(const Choices& choices, int first_pair) {
         count(choices, first_pair);
         __syncthreads();  // Orders the counting before the sums.
         const int rest = others[threadIdx.x], end_in_warp = warp_running_sum(cursors[threadIdx.x] + rest);
@@ -67,17 +52,14 @@ struct Router {
 
 private:
     // The atomics only count, so their order does not matter.
-    template <class Id>
-    DG_DEVICE void count(const Choices<Id>& choices, int first_pair) {
+    DG_DEVICE void count(const Choices& choices, int first_pair) {
         constexpr int kInFlight = 8;
-        const int pairs = choices.tokens * choices.top_k;
+        const int pairs = choices.pairs();
 #pragma unroll 1
         for (int pair = threadIdx.x; pair < pairs; pair += kInFlight * kThreads) {
-            Id ids[kInFlight];
+            int64_t ids[kInFlight];
 #pragma unroll
-            for (int i = 0; i < kInFlight; ++i) {
-                ids[i] = pair + i * kThreads < pairs ? choices.ids[pair + i * kThreads] : kSkipped;
-            }
+            for (int i = 0; i < kInFlight; ++i) ids[i] = choices.id(pair + i * kThreads);
 #pragma unroll
             for (int i = 0; i < kInFlight; ++i) {
                 const int expert = choices.local_expert(ids[i]);

@@ -83,6 +83,11 @@ struct RingCursor {
     DG_DEVICE void advance(uint32_t stages) {
         if (++stage == stages) stage = 0, phase ^= 1;
     }
+
+    // By at most a lap.
+    DG_DEVICE void advance(uint32_t stages, uint32_t steps) {
+        if ((stage += steps) >= stages) stage -= stages, phase ^= 1;
+    }
 };
 
 // Orders the earlier accesses of `threads` threads, in whole warps, before their later ones. `__syncthreads` has id 0,

@@ -28,13 +28,15 @@ struct alignas(64) TensorMap {
             cute::SM90_TMA_LOAD_3D::copy(this, &barrier.state, l2_policy, to, x, row, batch);
     }
 
-    // For a map of five dimensions, whose box spans the second and the third.
+    // For a map of five dimensions, whose box spans the second.
     template <bool kMulticast = false>
-    DG_DEVICE void load_5d(void* to, Barrier& barrier, int x, int fourth, int batch, uint64_t l2_policy) const {
+    DG_DEVICE void load_5d(void* to, Barrier& barrier, int x, int third, int fourth, int batch,
+                           uint64_t l2_policy) const {
         if constexpr (kMulticast)
-            cute::SM90_TMA_LOAD_MULTICAST_5D::copy(this, &barrier.state, 0b11, l2_policy, to, x, 0, 0, fourth, batch);
+            cute::SM90_TMA_LOAD_MULTICAST_5D::copy(this, &barrier.state, 0b11, l2_policy, to, x, 0, third, fourth,
+                                                   batch);
         else
-            cute::SM90_TMA_LOAD_5D::copy(this, &barrier.state, l2_policy, to, x, 0, 0, fourth, batch);
+            cute::SM90_TMA_LOAD_5D::copy(this, &barrier.state, l2_policy, to, x, 0, third, fourth, batch);
     }
 
     // What lies outside the tensor is dropped.

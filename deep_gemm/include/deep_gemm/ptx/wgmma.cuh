@@ -20,6 +20,7 @@ struct Atoms;
     struct Atoms<N> {                                                                        \
         using Major = cute::SM90::GMMA::Major;                                               \
         using Fp8 = cute::SM90::GMMA::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<>;                   \
+        using Fp8FromRegisters = cute::SM90::GMMA::MMA_64x##N##x32_F32E4M3E4M3_RS_TN<>;      \
         template <bool kA, bool kB>                                                          \
         using Bf16 = cute::SM90::GMMA::MMA_64x##N##x16_F32BF16BF16_SS<Major(kA), Major(kB)>; \
     };
@@ -55,6 +56,16 @@ struct TileAddress {
     }
 };
 
+// 64 rows by one block of K in E4M3, as four wgmmas take them from a warpgroup's registers.
+struct RegisterTile {
+    uint32_t words[4][4];
+
+    DG_DEVICE void fence_operand() {
+#pragma unroll
+        for (int i = 0; i < 16; ++i) cute::warpgroup_fence_operand(words[i / 4][i % 4]);
+    }
+};
+
 // A warpgroup's 64 x kColumns FP32 results. In a warp's 16 rows, lane l holds value i at
 // row l / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (l % 4) + i % 2.
 template <int kColumns>
@@ -85,6 +96,12 @@ struct Accumulator {
                                                  Indices{});
     }
 
+    DG_DEVICE void multiply(const RegisterTile& a, TileAddress b) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            issue<typename Atoms<kColumns>::Fp8FromRegisters>(a.words[i], b.descriptor(32 * i), i > 0, Indices{});
+    }
+
     // The same for 64 BF16 values of K, and `this += a @ b.T` if `add`.
     template <bool kTransposedA = false, bool kTransposedB = false>
     DG_DEVICE void multiply_bf16(TileAddress a, TileAddress b, bool add) {
@@ -101,6 +118,11 @@ private:
     template <class Atom, int... kIndex>
     DG_DEVICE void issue(uint64_t a, uint64_t b, bool add, cute::int_sequence<kIndex...>) {
         Atom::fma(a, b, values[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
+    }
+
+    template <class Atom, int... kIndex>
+    DG_DEVICE void issue(const uint32_t (&a)[4], uint64_t b, bool add, cute::int_sequence<kIndex...>) {
+        Atom::fma(a[0], a[1], a[2], a[3], b, values[kIndex]..., cute::SM90::GMMA::ScaleOut(add));
     }
 };
 

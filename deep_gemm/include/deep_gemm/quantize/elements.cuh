@@ -53,12 +53,14 @@ struct Fp32Words {
     static DG_DEVICE float element(uint32_t word, int) { return __uint_as_float(word); }
 };
 
-// The scale of a block whose largest magnitude is `amax`, rounded exactly as the reference rounds it.
+// The scale of a block whose largest magnitude is `amax`, with kExact rounded as the reference rounds it.
 // The floor is FP32's least normal value, whose reciprocal is still finite.
+template <bool kExact = true>
 DG_DEVICE float block_scale(float amax, bool power_of_two) {
     constexpr float kFp8Max = 448.0f, kMinAmax = kFp8Max * 0x1p-126f;
     constexpr uint32_t kExponent = 0x7f800000, kMantissa = 0x007fffff, kNan = 0x7fc00000;
-    const uint32_t bits = __float_as_uint(__fdiv_rn(fmaxf(fabsf(amax), kMinAmax), kFp8Max));
+    const float floored = fmaxf(fabsf(amax), kMinAmax);
+    const uint32_t bits = __float_as_uint(kExact ? __fdiv_rn(floored, kFp8Max) : floored * (1 / kFp8Max));
     if ((__float_as_uint(amax) & kExponent) == kExponent) return __uint_as_float(kNan);
     return __uint_as_float(power_of_two ? (bits + kMantissa) & kExponent : bits);
 }

@@ -16,7 +16,9 @@ struct DenseScheduler : SchedulerDefaults {
     };
 
     // A grid planned for a larger M may leave a CTA no tile at all.
-    DG_DEVICE static Tile tile(const Params& params, const Geometry& geometry, int turn) {
+    DG_DEVICE static Tile tile(const GemmParams<Config>& all, int turn) {
+        const Params& params = all.scheduler;
+        const Geometry& geometry = all.geometry;
         const TileGrid<Shape> grid(geometry);
         const uint32_t index = cute::cluster_id_in_grid().x + turn * cute::cluster_grid_dims().x;
         if (index >= grid.size() * params.batches) return {.rows = Tile::kNoMore};

@@ -18,7 +18,9 @@ struct KGroupedScheduler : SchedulerDefaults {
     };
 
     template <class Visit>
-    DG_DEVICE static void for_each_tile(const Params& params, const Geometry& geometry, Visit visit) {
+    DG_DEVICE static void for_each_tile(const GemmParams<Config>& all, Shared&, Visit visit) {
+        const Params& params = all.scheduler;
+        const Geometry& geometry = all.geometry;
         const TileGrid<typename Config::Shape> grid(geometry);
         int group = 0, index = cute::cluster_id_in_grid().x, blocks_before = 0, largest = 0;
         Extent mine;

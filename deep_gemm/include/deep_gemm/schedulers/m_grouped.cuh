@@ -18,19 +18,42 @@ struct MGroupedScheduler : SchedulerDefaults {
 
     struct Params {
         GroupLayout layout;
+        // Null, or a zero. CTAs then claim tiles as they become free, which keeps those that share weights in step.
+        // It needs clusters of one, and a layout with no row ids.
+        int* claimed;
         int zero_padding, raster_group;
+        int even_waves;  // Nonzero if memory sets the pace: see `busy_clusters`.
     };
 
+    struct Shared {
+        Barrier nearly_loaded;  // A phase for each tile.
+    };
+
+    DG_DEVICE static void init(Shared& shared) { shared.nearly_loaded.init(1); }
+
+    // The last stages of a tile hide the claim of the next.
+    DG_DEVICE static void on_load(Shared& shared, const Tile& tile, int blocks_left) {
+        if (!Shape::kSwapAB && blocks_left == min(tile.k_blocks - 1, 2) && cute::elect_one_sync())
+            shared.nearly_loaded.arrive();
+    }
+
     template <class Visit>
-    DG_DEVICE static void for_each_tile(const Params& params, const Geometry& geometry, Visit visit) {
+    DG_DEVICE static void for_each_tile(const GemmParams<Config>& all, Shared& shared, Visit visit) {
+        const Params& params = all.scheduler;
+        const Geometry& geometry = all.geometry;
         const GroupLayout& layout = params.layout;
         const int columns = clusters_for(ceil_div<uint32_t>(geometry.n, Shape::kColumns), geometry.cluster.n);
         const auto emit = [&](Extent rows, int column) {
             const int batch = layout.kind == GroupLayout::kCounts ? rows.group : 0;
             column = (column * geometry.cluster.n + cute::block_rank_in_cluster()) * Shape::kColumns;
-            visit(Tile{rows.begin, column, rows.size(), batch, batch, rows.group, 0, geometry.k_blocks});
+            const Tile tile{rows.begin, column, rows.size(), batch, batch, rows.group, 0, geometry.k_blocks};
+            visit(tile);
+            Config::ScaleLoader::prefetch(all, tile);
         };
-        int index = cute::cluster_id_in_grid().x;  // Counted from the first tile of the extents in hand.
+        const int clusters = busy_clusters(params, columns);
+        if (cute::cluster_id_in_grid().x >= clusters) return;
+        int index = cute::cluster_id_in_grid().x, passed = 0;  // Tiles after, and before, the first extent in hand.
+        uint32_t phase = 0;
         Extent mine;
         for (ExtentWalk walk(layout); walk.next(mine);) {
             const int tiles_end = warp_running_sum(ceil_div(mine.size(), Shape::kRows) * columns);
@@ -41,9 +64,15 @@ struct MGroupedScheduler : SchedulerDefaults {
                 const int first = __shfl_sync(kAllLanes, tiles_end, owner) - rows * columns;
                 const Position at = rasterize(index - first, rows, columns, params.raster_group);
                 for_each_run(layout, rows_of(extent, at.row, rows), [&](Extent run) { emit(run, at.column); });
-                index += cute::cluster_grid_dims().x;
+                if (!Shape::kSwapAB && params.claimed) {
+                    shared.nearly_loaded.wait(phase++ % 2);
+                    index = clusters + uniform(lane_index() == 0 ? atomicAdd(params.claimed, 1) : 0) - passed;
+                } else {
+                    index += clusters;
+                }
             }
-            index -= __shfl_sync(kAllLanes, tiles_end, 31);
+            const int tiles = __shfl_sync(kAllLanes, tiles_end, 31);
+            index -= tiles, passed += tiles;
             if (layout.kind != GroupLayout::kRowIds) continue;
 
             // What passed for padding may hold valid ids too.
@@ -78,6 +107,24 @@ struct MGroupedScheduler : SchedulerDefaults {
     }
 
 private:
+    // Half the SMs can use all of memory's speed, but a last wave of a few cannot. So only as many clusters work as
+    // make every wave equally full. Any estimate is safe, since all make the same one.
+    DG_DEVICE static int busy_clusters(const Params& params, int columns) {
+        const GroupLayout& layout = params.layout;
+        const uint32_t clusters = cute::cluster_grid_dims().x;
+        if (!params.even_waves || layout.kind == GroupLayout::kRowIds) return clusters;
+        uint32_t tiles = 0;
+#pragma unroll 4
+        for (int group = lane_index(); group < layout.groups; group += 32) {
+            const uint32_t before = group && layout.kind == GroupLayout::kEnds ? layout.values[group - 1] : 0;
+            const int size =
+                layout.values[group] - (layout.alignment > 1 ? round_up<uint32_t>(before, layout.alignment) : before);
+            tiles += ceil_div<uint32_t>(min(max(size, 0), layout.limit), Shape::kRows);
+        }
+        tiles = max(min(__reduce_add_sync(kAllLanes, tiles) * columns, 1u << 30), 1);
+        return ceil_div(tiles, ceil_div(tiles, clusters));
+    }
+
     // Spreads an extent's rows evenly over its tiles: a tile of a few rows would waste most of its time.
     DG_DEVICE static Extent rows_of(const Extent& extent, int index, uint32_t tiles) {
         const uint32_t units = ceil_div(extent.size(), Shape::kRowUnit), each = quotient(units, tiles);

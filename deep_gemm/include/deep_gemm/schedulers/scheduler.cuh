@@ -1,20 +1,31 @@
 // What a scheduler offers, and the order in which it takes the tiles of one matrix.
 #pragma once
 
-#include <deep_gemm/tiles/tile.cuh>
+#include <deep_gemm/tiles/shared.cuh>
 
 namespace deep_gemm {
 
 // A scheduler says which tiles a CTA computes. It has `Params`, may override what is here, and has one of:
 //
-//     tile(params, geometry, turn)             if it reads no layout
-//     for_each_tile(params, geometry, visit)   if it does
+//     tile(params, turn)                       if it reads no layout
+//     for_each_tile(params, shared, visit)     if it does
 //
 // A whole warp runs these.
 struct SchedulerDefaults {
     static constexpr bool kReadsLayout = true;  // Tiles are known only after the previous grid.
     static constexpr bool kRaggedRows = false;  // Tiles start at any row, and rows past a tile's end are another's.
     static constexpr bool kGroupsAlongK = false;
+    static constexpr bool kSumsTiles = false;  // A CTA's products add up to one, which goes to `output_tile`.
+
+    using Shared = Nothing;
+
+    // One thread calls this, at the start.
+    template <class Shared>
+    DG_DEVICE static void init(Shared&) {}
+
+    // The loader's warp calls this for each stage of a tile.
+    template <class Shared>
+    DG_DEVICE static void on_load(Shared&, const Tile&, int blocks_left) {}
 
     // Visits this CTA's share of the rows that are to become zeros.
     template <class Params, class Visit>

@@ -5,6 +5,21 @@
 
 namespace deep_gemm {
 
+// An expander is a warpgroup of the standard kernel that turns a stage's stored weights into what the wgmma reads.
+// Most formats need none.
+struct NoExpander {
+    static constexpr int kWarps = 0;
+
+    using Shared = Nothing;
+
+    DG_DEVICE static void init(Shared&) {}
+
+    template <class Storage>
+    DG_DEVICE static Barrier& ready(Storage& shared, uint32_t stage) {
+        return shared.barriers[stage].full;
+    }
+};
+
 // The launch decides how many stages follow this.
 template <class Config>
 struct alignas(1024) SharedStorage {
@@ -14,6 +29,8 @@ struct alignas(1024) SharedStorage {
 
     typename Config::Epilogue::Shared epilogue;
     typename Config::ScaleLoader::Shared scales;
+    typename Config::Scheduler::Shared scheduler;
+    typename Config::Expander::Shared expander;
     StageBarriers barriers[Config::kMaxStages];
     cute::conditional_t<kHasQueue, TileQueue, Nothing> queue;
 

@@ -21,6 +21,14 @@ struct Geometry {
     int m, n, k_blocks;
     int stages;  // Buffers between the loaders and the main loop.
     ClusterShape cluster;
+    // Nonzero if `b` and the layout were final before the previous grid started, and that grid waits before it lets
+    // this one start. The swap-AB kernel then fills its stages with weights while that grid still runs.
+    int starts_early;
+
+    // For a thread that reads only those.
+    DG_DEVICE void wait_for_weights() const {
+        if (!starts_early) wait_for_previous_grid(), allow_next_grid();
+    }
 };
 
 struct alignas(16) Tile {

@@ -1,0 +1,81 @@
+"""A layer for a few tokens, in two launches: both GEMMs read the router's ids and cast their own rows."""
+
+from __future__ import annotations
+
+from deep_gemm.configs import epilogues, loaders, params, schedulers
+from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.experts.layer import Buffers, Layer
+from deep_gemm.configs.formats import FP8, MXFP4, Formats
+from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, Routes, Store
+from deep_gemm.configs.launch import Limits, Step
+from deep_gemm.configs.params import WGMMA_M
+from deep_gemm.configs.swap_ab import SwapAbConfig
+from deep_gemm.configs.tactic import ClusterShape, Tactic
+
+ROWS = 8, 16
+
+_CASTING = loaders.Casting()
+
+
+def _first(formats: Formats, rows: int, gated: bool) -> SwapAbConfig:
+    epilogue = epilogues.SWAP_AB[epilogues.GATED if gated else epilogues.UNGATED]
+    return SwapAbConfig(rows, WGMMA_M, formats, epilogue, schedulers.ROUTED, _CASTING)
+
+
+def _second(formats: Formats, rows: int) -> SwapAbConfig:
+    return SwapAbConfig(rows, WGMMA_M, formats, epilogues.SPLIT_K, schedulers.ROUTED_ALONG_K, _CASTING)
+
+
+CONFIGS = tuple(
+    config
+    for formats in (FP8, MXFP4)
+    for rows in ROWS
+    for config in (_first(formats, rows, True), _first(formats, rows, False), _second(formats, rows))
+)
+
+
+def tactic(config: SwapAbConfig, ctas: int, splits: int = 1, room: int = params.THIRD_SHARED_BYTES) -> Tactic:
+    stages = max(min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages), config.scale_loader.warps)
+    shared_bytes = config.fixed_bytes + stages * config.stage_bytes
+    return Tactic(config, ctas, stages, shared_bytes, config.rows, ClusterShape(k=splits), stream_b=True)
+
+
+def suits(layer: Layer, limits: Limits) -> bool:
+    """A token's bits here depend on the others, since they decide where K is split."""
+    fits = layer.max_tokens <= max(ROWS) and layer.max_tokens * align(layer.top_k, 8) <= schedulers.Routed.max_slots
+    # An expert that a token names twice is run once, which needs both weights to come after it.
+    linear = layer.top_k == 1 or not layer.weights_on_input
+    within_budget = limits.all_sms or ceil_div(layer.hidden, WGMMA_M) <= limits.sms
+    return fits and linear and within_budget and not limits.batch_invariant
+
+
+def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
+    rows = min(rows for rows in ROWS if rows >= layer.max_tokens)
+    tiles = min(layer.max_pairs, layer.choices.experts) * ceil_div(layer.inner * (1 + layer.activation.gated), WGMMA_M)
+    first = tactic(
+        _first(Formats(FP8.a, layer.gate_up.format), rows, layer.activation.gated),
+        min(tiles, limits.sms * (2 if limits.all_sms else 1)),
+    )
+    columns = ceil_div(layer.hidden, WGMMA_M)
+    splits = max(min(limits.sms // columns, limits.max_cluster), 1)
+    return first, tactic(_second(Formats(FP8.a, layer.down.format), rows), columns * splits, splits)
+
+
+def steps(layer: Layer, first: Tactic, second: Tactic) -> list[Step]:
+    scratch, experts = Buffers(), min(layer.max_pairs, layer.choices.experts)
+    inner = scratch.new("inner", "bfloat16", experts, layer.max_tokens, layer.inner)
+    inner = inner._replace(shape=(experts, layer.x.shape[0], layer.inner))
+    up = Gemm(
+        Operand(FP8.a, layer.x),
+        layer.gate_up,
+        ActivatedOutput(inner, None, layer.activation, layer.bias_gate_up),
+        Routes(layer.choices, layer.weights_on_input),
+    )
+    down = Gemm(
+        Operand(FP8.a, inner),
+        layer.down,
+        LinearOutput(layer.out, Store.TMA_STORE),
+        Routes(layer.choices, not layer.weights_on_input, layer.bias_down),
+        starts_early=True,
+    )
+    return [*scratch, *first.launches(up), *second.launches(down)]

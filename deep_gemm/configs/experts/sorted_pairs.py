@@ -1,0 +1,118 @@
+"""A layer in four launches: sort the (token, slot) pairs by expert, two ragged GEMMs, and combine."""
+
+from __future__ import annotations
+
+import math
+
+from deep_gemm.configs import epilogues, grouped
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.experts.layer import Buffers, Layer
+from deep_gemm.configs.formats import FP8, Formats
+from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, RowGroups, Store, fixed
+from deep_gemm.configs.launch import Launch, Limits, Step, View, under
+from deep_gemm.configs.params import BLOCK, MATRIX, SCALES, GroupLayout, LayoutKind, matrix_values, scales_values
+from deep_gemm.configs.problem import Problem
+from deep_gemm.configs.schedulers import CHOICES, choices_values
+from deep_gemm.configs.tactic import Tactic
+from deep_gemm.jit.layout import INT32, POINTER, Struct
+from deep_gemm.jit.spec import KernelSpec
+
+MAX_TOP_K = 1024  # The dispatch gives a thread to each slot of a token, as it does to each expert.
+
+DISPATCH = KernelSpec(
+    name="moe_dispatch",
+    headers=("deep_gemm/moe/dispatch.cuh",),
+    template="moe::Dispatch",
+    config=(),
+    params=Struct.of(
+        choices=CHOICES,
+        x=MATRIX,
+        data=POINTER,
+        scales=SCALES,
+        **dict.fromkeys(("rows", "sources", "ends", "claimed"), POINTER),
+        hidden=INT32,
+        weighs_rows=INT32,
+    ),
+    threads=MAX_TOP_K,
+    shared_bytes=4 * (4 * MAX_TOP_K + MAX_TOP_K // 32),
+)
+# By the vectors of 16 bytes that a thread owns.
+COMBINE = {
+    vectors: KernelSpec(
+        name=f"moe_combine_{vectors}",
+        headers=("deep_gemm/moe/combine.cuh",),
+        template="moe::Combine",
+        config=(("kVectors", vectors),),
+        params=Struct.of(outputs=POINTER, rows=POINTER, weights=SCALES, y=MATRIX, vectors=INT32, top_k=INT32),
+        threads=128,
+    )
+    for vectors in (1, 4)
+}
+
+
+def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
+    def tactic(b: Operand, epilogue: epilogues.Epilogue) -> Tactic:
+        experts, n, k = map(fixed, b.data.shape)
+        rows = math.ceil(layer.expected_rows)
+        return grouped.choose_m_grouped(Problem(rows, n, k, experts, Formats(FP8.a, b.format), epilogue, limits))
+
+    first = tactic(layer.gate_up, epilogues.GATED if layer.activation.gated else epilogues.UNGATED)
+    return first, tactic(layer.down, epilogues.STAGED_16)
+
+
+def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[Step]:
+    scratch, pairs, experts = Buffers(), layer.max_pairs, layer.choices.experts
+
+    def fp8_rows(name: str, rows: int, k: int, tactic: Tactic) -> Operand:
+        """With scales in the order that the GEMM's loader reads fastest."""
+        by_columns = not tactic.config.scale_loader.loads_rows
+        scales = scratch.new(f"{name}_scales", "float32", rows, ceil_div(k, BLOCK), column_major=by_columns)
+        return Operand(FP8.a, scratch.new(name, "float8_e4m3fn", rows, k), scales)
+
+    # A weight on the input differs among a token's pairs, so each needs a copy.
+    gathers = first.config.scale_loader.loads_rows and not layer.weights_on_input
+    tokens = fp8_rows("inputs", layer.max_tokens if gathers else pairs, layer.hidden, first)
+    inner, outputs = (
+        fp8_rows("inner", pairs, layer.inner, second),
+        scratch.new("outputs", "bfloat16", pairs, layer.hidden),
+    )
+    rows, ends = scratch.new("rows", "int32", pairs), scratch.new("ends", "int32", experts)
+    sources = scratch.new("sources", "int32", pairs).address if gathers else None
+
+    claimed = scratch.new("claimed", "int32", 1).address
+    dispatch = {
+        **under("choices", choices_values(layer.choices)),
+        **under("x", matrix_values(layer.x)),
+        **under("scales", scales_values(tokens.scales)),
+        **({"sources": sources} if sources else {}),
+        "data": tokens.data.address,
+        "rows": rows.address,
+        "ends": ends.address,
+        "claimed": claimed,
+        "hidden": layer.hidden,
+        "weighs_rows": layer.weights_on_input,
+    }
+    layout = GroupLayout(ends.address, LayoutKind.ENDS, experts, pairs, 1)
+    activated = ActivatedOutput(inner.data, inner.scales, layer.activation, layer.bias_gate_up)
+    down = LinearOutput(outputs, Store.TMA_STORE, bias=layer.bias_down)
+    return [
+        *scratch,
+        Launch(DISPATCH, dispatch, (min(layer.max_tokens, limits.sms),)),  # Every CTA reads all the ids.
+        *first.launches(Gemm(tokens, layer.gate_up, activated, RowGroups(layout, sources=sources, claimed=claimed))),
+        *second.launches(Gemm(inner, layer.down, down, RowGroups(layout), starts_early=True)),
+        _combine(layer, limits, outputs, rows),
+    ]
+
+
+def _combine(layer: Layer, limits: Limits, outputs: View, rows: View) -> Launch:
+    vectors, local_pairs = layer.hidden // 8, layer.expected_rows * layer.choices.experts / layer.max_tokens
+    each = 4 if local_pairs < 4 and layer.max_tokens * vectors > 2048 * limits.sms else 1
+    values = {
+        **under("weights", scales_values(None if layer.weights_on_input else layer.choices.weights)),
+        **under("y", matrix_values(layer.out)),
+        "outputs": outputs.address,
+        "rows": rows.address,
+        "vectors": vectors,
+        "top_k": layer.top_k,
+    }
+    return Launch(COMBINE[each], values, (layer.x.shape[0], ceil_div(vectors, each * COMBINE[each].threads)))
