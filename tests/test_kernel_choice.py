@@ -44,7 +44,9 @@ def assert_runnable(problem, tactic):
     assert tactic.ctas < 2**31
     assert tactic.cluster.size <= problem.limits.max_cluster
     assert tactic.box_rows % 8 == tactic.tail_box_rows % 8 == tactic.box_columns % 8 == 0 or config.row_loader
-    assert tactic.cluster.k == 1 or (problem.formats in (formats.FP8, formats.MXFP4) and not problem.limits.batch_invariant)
+    assert tactic.cluster.k == 1 or (
+        problem.formats in (formats.FP8, formats.MXFP4) and not problem.limits.batch_invariant
+    )
     assert problem.limits.all_sms or tactic.ctas <= problem.sms
 
 

@@ -16,12 +16,12 @@ struct alignas(16) Mxfp4Unit {
 // What a lane holds of a warp's 16 rows. Nothing is promoted for each 32 values: the exponent goes into the table.
 class Mxfp4Codes {
 public:
-    DG_DEVICE explicit Mxfp4Codes(const Mxfp4Unit* two) {
+    DG_DEVICE Mxfp4Codes(const Mxfp4Unit* two, uint32_t lane) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const uint4 words = two[half].codes[lane_index()];
+            const uint4 words = two[half].codes[lane];
             codes_[half][0] = words.x, codes_[half][1] = words.y, codes_[half][2] = words.z, codes_[half][3] = words.w;
-            exponents_[half] = two[half].exponents[lane_index() / 4];
+            exponents_[half] = two[half].exponents[lane / 4];
         }
     }
 
@@ -54,8 +54,8 @@ struct Mxfp4Weights {
 
     template <class Stage>
     DG_DEVICE static RegisterTile fragments(const Stage* stage, TileAddress, int block, int row) {
-        const Mxfp4Codes codes(reinterpret_cast<const Mxfp4Unit*>(stage->b[block]) + row / 8 +
-                               threadIdx.x / 32 % 4 * 2);
+        const Mxfp4Codes codes(reinterpret_cast<const Mxfp4Unit*>(stage->b[block]) + row / 8 + threadIdx.x / 32 % 4 * 2,
+                               lane_index());
         RegisterTile tile;
 #pragma unroll
         for (int step = 0; step < 4; ++step) codes.expand(step, tile.words[step]);

@@ -45,7 +45,7 @@ struct GatherLoader : NoScales {
         }
 
         DG_DEVICE float promote(int i, float partial, float total) const {
-            return fmaf((i % 2 ? pairs[i / 4].y : pairs[i / 4].x) * groups[i / 2 % 2], partial, total);
+            return fmaf(Block::product(i % 2 ? pairs[i / 4].y : pairs[i / 4].x, groups[i / 2 % 2]), partial, total);
         }
     };
 

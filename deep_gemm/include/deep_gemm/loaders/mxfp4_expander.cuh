@@ -47,13 +47,11 @@ struct Mxfp4Expander {
 
 private:
     DG_DEVICE static void expand(uint8_t* rows) {
-        const uint32_t lane = lane_index(), swizzle = lane / 16 ^ lane % 8;
+        const uint32_t lane = fresh_lane_index(), swizzle = lane / 16 ^ lane % 8;
         const Mxfp4Unit* const units = reinterpret_cast<const Mxfp4Unit*>(rows + kCodesOffset);
-        Mxfp4Codes next(units);
-#pragma unroll
+#pragma unroll 1
         for (int row = 0; row < kRows; row += kWarpRows) {
-            const Mxfp4Codes codes = next;
-            if (row + kWarpRows < kRows) next = Mxfp4Codes(units + row / 8 + 2);
+            const Mxfp4Codes codes(units + row / 8, lane);
             __syncwarp();  // Every lane has read what these stores replace.
 #pragma unroll
             for (int step = 0; step < 4; ++step) {

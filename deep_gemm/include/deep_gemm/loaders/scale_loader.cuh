@@ -39,6 +39,11 @@ struct alignas(16) BlockScales {
     float rows[Shape::kRows + 4];  // The tile's first row may lie up to three places in.
     float groups[round_up(kGroups, 4)];
 
+    // A group's scale times a row's. Packed weights have none for a block.
+    DG_DEVICE static float product(float of_row, float of_group) {
+        return Config::FormatB::kPacked ? of_row : of_row * of_group;
+    }
+
     DG_DEVICE static constexpr int group_of(int column) {
         return kGated ? column / kGateRun % 2 : column / kGroupColumns;
     }
@@ -49,6 +54,8 @@ template <class Config>
 class GroupScaleStream {
     using Block = BlockScales<Config>;
 
+    static constexpr bool kExist = !Config::FormatB::kPacked;
+
 public:
     DG_DEVICE GroupScaleStream(const Scales& scales, const Geometry& geometry, const Tile& tile)
         : scales_(scales), geometry_(geometry), tile_(tile) {}
@@ -57,7 +64,7 @@ public:
     DG_DEVICE void prefetch() const {
         const int k_block = tile_.k_begin + min(lane_index() / 2 * 4, tile_.k_blocks - 1);
         const uint32_t row = scale_row(tile_.column, lane_index() % 2 * (Block::kGroups - 1));
-        if (scales_.data) prefetch_to_l2(scales_.at(tile_.b_batch, row, k_block));
+        if (kExist && scales_.data) prefetch_to_l2(scales_.at(tile_.b_batch, row, k_block));
     }
 
     // Also waits for the previous grid.
@@ -67,26 +74,27 @@ public:
         const auto of_group = [&, column = tile_.column](int group) {
             return first + scale_row(column, group) * scales_.row_bytes;
         };
-        if (scales_.data) prefetch_to_l2(of_group(0));
-        if (scales_.data && Block::kGroups > 1) prefetch_to_l2(of_group(Block::kGroups - 1));
+        if (kExist && scales_.data) prefetch_to_l2(of_group(0));
+        if (kExist && scales_.data && Block::kGroups > 1) prefetch_to_l2(of_group(Block::kGroups - 1));
         wait_for_previous_grid();
-        if (scales_.is_fp32()) {
+        if (kExist && scales_.is_fp32()) {
 #pragma unroll
             for (int i = 0; i < Block::kGroups; ++i) held_[i] = *reinterpret_cast<const float*>(of_group(i));
-            return;
-        }
+        } else if (kExist) {
 #pragma unroll(Block::kGroups <= 2 ? 2 : 1)
-        for (int group = 0; group < Block::kGroups; ++group) {
+            for (int group = 0; group < Block::kGroups; ++group) {
 #pragma unroll
-            for (int i = 1; i < Block::kGroups; ++i) held_[i - 1] = held_[i];
-            held_[Block::kGroups - 1] = scales_.read(of_group(group));
+                for (int i = 1; i < Block::kGroups; ++i) held_[i - 1] = held_[i];
+                held_[Block::kGroups - 1] = scales_.read(of_group(group));
+            }
         }
     }
 
     // This lane's block.
     DG_DEVICE void write(float* groups) const {
 #pragma unroll
-        for (int i = 0; i < Block::kGroups; ++i) groups[i] = held_[i];
+        for (int i = 0; i < Block::kGroups; ++i)
+            if (kExist) groups[i] = held_[i];
     }
 
 private:

@@ -194,8 +194,8 @@ private:
 #pragma unroll
         for (int row = 0; row < Shape::kColumns; row += kRows)
             if (cute::elect_one_sync())
-                from.map->load_5d(stage.b[0][row] + kOffset, full, 0, uint32_t(from.first_row + row) / 16, block,
-                                  from.batch, from.policy);
+                from.map->load_5d(reinterpret_cast<uint8_t*>(stage.b[0] + row) + kOffset, full, 0,
+                                  uint32_t(from.first_row + row) / 16, block, from.batch, from.policy);
     }
 
     const GemmParams<Config>& params_;

@@ -31,7 +31,8 @@ struct BlockPromotion {
 #pragma unroll
         for (int i = 0; i < Values::kValues; ++i) {
             const float group = groups[BlockScales<Config>::group_of(Shape::step_column(step) + 2 * i)];
-            total[i] = fmaf(rows[step % kRowSteps][i / 2 % 2] * group, partial[i], kFirst ? 0 : total[i]);
+            total[i] = fmaf(BlockScales<Config>::product(rows[step % kRowSteps][i / 2 % 2], group), partial[i],
+                            kFirst ? 0 : total[i]);
         }
     }
 };

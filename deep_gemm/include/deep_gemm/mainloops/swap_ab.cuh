@@ -24,7 +24,7 @@ class SwapAbLoop {
     static constexpr int kBlocks = Shape::kStageBlocks, kSteps = Shape::kSteps;
     static_assert(Config::FormatA::kScaled || kSteps == 1);
     // Blocks whose wgmmas are in flight together. Two CTAs share an SM's registers, so steps take turns.
-    static constexpr int kTogether = Weights::kInRegisters && Shape::kRows > 16 ? 1 : kBlocks;
+    static constexpr int kTogether = Weights::kInRegisters && Shape::kRows * Shape::kWarpgroups > 16 ? 1 : kBlocks;
 
 public:
     DG_DEVICE SwapAbLoop(const Geometry& geometry, SharedStorage<Config>& shared, int warp)
