@@ -1,6 +1,7 @@
 """FP8 matrix multiplication for PyTorch on NVIDIA Hopper: a drop-in replacement for DeepGEMM."""
 
 from deep_gemm import _environment
+from deep_gemm import activation as activation
 from deep_gemm import epilogue as epilogue
 from deep_gemm import nn as nn
 from deep_gemm import testing as testing

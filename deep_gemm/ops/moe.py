@@ -1,51 +1,95 @@
-"""A whole layer of SwiGLU experts in four launches: dispatch, two ragged GEMMs, and combine."""
+"""A whole layer of experts: from the router's choices to each token's weighted sum."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from deep_gemm.configs import experts
+from deep_gemm.activation import Activation
+from deep_gemm.configs import catalog, experts
 from deep_gemm.configs.experts.layer import Layer
 from deep_gemm.configs.experts.sorted_pairs import MAX_TOP_K
-from deep_gemm.configs.formats import FP8
-from deep_gemm.configs.gemm import Activation, Choices
-from deep_gemm.configs.launch import Step
-from deep_gemm.configs.params import BLOCK
-from deep_gemm.ops import arguments
+from deep_gemm.configs.gemm import Choices
+from deep_gemm.configs.launch import Launch, Limits, Step
+from deep_gemm.jit.spec import KernelSpec
+from deep_gemm.ops import activations, arguments, expert_weights
+from deep_gemm.ops.activations import SIZE_MULTIPLE
 from deep_gemm.ops.call import Call, most_rows
-from deep_gemm.ops.checks import MAX_SIZE, TMA_ALIGNMENT, Checker
-from deep_gemm.ops.gemm import operands, planning
+from deep_gemm.ops.checks import FLOAT_DTYPES, MAX_SIZE, TMA_ALIGNMENT, Checker
+from deep_gemm.ops.gemm import planning
 from deep_gemm.ops.gemm.operands import Pair, weights
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import moe as reference
 
+MAX_WIDTH = 2**20  # Of hidden and of inner.
+
 _OP = "fp8_moe"
+_CHECK = Checker(_OP)
+_OWN_PLANS = 4  # Up to here every token adds so much work that each count has its own plan.
 
 
 def fp8_moe(
-    x: Tensor, w_gate_up: Pair, w_down: Pair, topk_ids: Tensor, topk_weights: Tensor, *, first_expert: int = 0
+    x: Tensor,
+    w_gate_up: Pair,
+    w_down: Pair,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    activation: Activation = activations.DEFAULT,
+    bias_gate_up: Tensor | None = None,
+    bias_down: Tensor | None = None,
+    first_expert: int = 0,
+    total_experts: int | None = None,
+    expert_map: Tensor | None = None,
+    weights_on_input: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Sends each token of `x`, BF16 `[tokens, hidden]`, through its experts, and returns their weighted sum.
+    """Sends each token of `x`, BF16 or FP16 `[tokens, hidden]`, through its experts, and returns their weighted sum.
 
     `w_gate_up` is `[experts, 2 * inner, hidden]`, gate rows first, and `w_down` is `[experts, hidden, inner]`, each a
-    pair of FP8 data and 128x128 scales. They belong to the experts from `first_expert` on: any other id in `topk_ids`
-    `[tokens, top_k]`, such as -1, is skipped.
+    pair of FP8 data and its scales: for blocks of 128x128, or `[experts, N, 1]`. Biases are `[experts, N]`.
+
+    The weights belong to the experts from `first_expert` on, unless `expert_map` gives each id's place among them. Any
+    other id in `topk_ids` `[tokens, top_k]`, such as -1, is skipped. `total_experts`, the number that the router
+    chooses from, helps to choose kernels. With `weights_on_input`, `topk_weights` multiply the token and not the
+    result. `out` may be `x`.
     """
-    Checker(_OP).strided("x", x)
-    y = x.new_empty(x.shape)
-    both = *weights(_OP, "w_gate_up", w_gate_up), *weights(_OP, "w_down", w_down)
-    _moe(x, *both, topk_ids, topk_weights, y, arguments.integer(_OP, "first_expert", first_expert))
-    return y
+    if out is None:
+        _CHECK.strided("x", x)
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    _moe(
+        x,
+        *weights(_OP, "w_gate_up", w_gate_up),
+        *weights(_OP, "w_down", w_down),
+        topk_ids,
+        topk_weights,
+        bias_gate_up,
+        bias_down,
+        expert_map,
+        out,
+        activations.pack(_OP, activation),
+        arguments.integer(_OP, "first_expert", first_expert),
+        0 if total_experts is None else arguments.integer(_OP, "total_experts", total_experts, 1),
+        bool(weights_on_input),
+    )
+    return out
+
+
+def most_tokens(tokens: int) -> int:
+    """The top of the range of token counts that shares a plan with this one."""
+    return tokens if tokens <= _OWN_PLANS else most_rows(tokens)
 
 
 @operation(
     _OP,
     label=_OP,
-    writes=("y",),
+    writes=("out",),
+    in_place={"x": "out"},
     always_computes=True,
-    ranges=lambda values: most_rows(values["m"]),
-    rows={"x": -2, "topk_ids": -2, "topk_weights": -2, "y": -2},
+    ranges=lambda values: most_tokens(values["m"]),
+    rows={"x": -2, "topk_ids": -2, "topk_weights": -2, "out": -2},
 )
 def _moe(
     call: Call,
@@ -58,60 +102,127 @@ def _moe(
     format_w_down: str,
     topk_ids: Tensor,
     topk_weights: Tensor,
-    y: Tensor,
+    bias_gate_up: Tensor | None,
+    bias_down: Tensor | None,
+    expert_map: Tensor | None,
+    out: Tensor,
+    activation: Sequence[float],
     first_expert: int,
+    total_experts: int,
+    weights_on_input: bool,
 ) -> None:
-    _check(call, x, w_gate_up, topk_ids, topk_weights, first_expert)
+    """`total_experts` is 0 if the caller did not say."""
+    constants = activations.unpack(activation)
+    count = _check_sizes(call, x, constants.gated)
+    _check_routing(call, topk_ids, expert_map, first_expert, total_experts)
     if not call.on_gpu:
-        gate_up, down = (w_gate_up, scale_w_gate_up), (w_down, scale_w_down)
-        y.copy_(reference.moe(x, gate_up, down, topk_ids, topk_weights, first_expert))
+        gate_up, down = (expert_weights.for_reference(call, name) for name in ("w_gate_up", "w_down"))
+        local = reference.local_experts(topk_ids, first_expert, expert_map)
+        options = constants, bias_gate_up, bias_down, weights_on_input
+        out.copy_(reference.moe(x, gate_up, down, local, topk_weights, *options))
     elif topk_ids.numel() == 0:
-        y.zero_()
-    elif x.stride(1) != 1 or x.stride(0) % 8 or x.data_ptr() % TMA_ALIGNMENT:
-        call.again(x=x.new_empty(x.shape).copy_(x))
-    elif not (topk_ids.is_contiguous() and topk_weights.is_contiguous()):
-        call.again(topk_ids=topk_ids.contiguous(), topk_weights=topk_weights.contiguous())
+        out.zero_()
+    elif copies := _copies(call):
+        call.again(**copies)
+        if "out" in copies:
+            out.copy_(copies["out"])
     else:
-        call.run(_steps(call, most_rows(len(x))))
+        call.run(_steps(call, count))
 
 
-def _steps(call: Call, most_tokens: int) -> list[Step]:
-    (gate_up, copy_gate_up), (down, copy_down) = (planning.operand(call, x, FP8.b) for x in ("w_gate_up", "w_down"))
-    count = len(call["w_down"])
-    choices = Choices(call.view("topk_ids"), call.view("topk_weights"), count, call["first_expert"])
+def _copies(call: Call) -> dict[str, Tensor]:
+    """Contiguous stand-ins for the tensors that the kernels cannot use where they are."""
+    unfit = [name for name in ("x", "out") if not _has_aligned_rows(call[name])]
+    unfit += [name for name in ("bias_gate_up", "bias_down") if call[name] is not None and call[name].stride(1) != 1]
+    unfit += [name for name in ("topk_ids", "expert_map") if call[name] is not None and not call[name].is_contiguous()]
+    return {name: call[name].new_empty(call[name].shape).copy_(call[name]) for name in unfit}
+
+
+def _has_aligned_rows(x: Tensor) -> bool:
+    return x.stride(1) == 1 and (x.data_ptr() | x.stride(0) * x.itemsize) % TMA_ALIGNMENT == 0
+
+
+def _steps(call: Call, count: int) -> list[Step]:
+    (gate_up, copy_gate_up), (down, copy_down) = (expert_weights.for_kernels(call, x) for x in ("w_gate_up", "w_down"))
+    first, table, limits = call["first_expert"], call["expert_map"], call.limits
+    total = len(table) if table is not None else call["total_experts"] or first + count
     layer = Layer(
-        call.view("x"), call.view("y"), gate_up, down, choices, Activation(), None, None, False, most_tokens, count
+        x=call.view("x"),
+        out=call.view("out"),
+        gate_up=gate_up,
+        down=down,
+        choices=Choices(
+            call.view("topk_ids"), call.view("topk_weights"), count, first, call.optional_view("expert_map")
+        ),
+        activation=activations.unpack(call["activation"]),
+        bias_gate_up=call.optional_view("bias_gate_up"),
+        bias_down=call.optional_view("bias_down"),
+        weights_on_input=call["weights_on_input"],
+        max_tokens=most_tokens(len(call["x"])),
+        total_experts=max(total, count),
     )
-    return [*copy_gate_up, *copy_down, *experts.steps(layer, call.limits)]
+    steps = experts.steps(layer, limits)
+    planning.warm_up(_specs(steps), lambda: _specs_for_any_tokens(layer, limits))
+    return [*copy_gate_up, *copy_down, *steps]
 
 
-def _check(call: Call, x: Tensor, gate_up: Tensor, ids: Tensor, factors: Tensor, first_expert: int) -> None:
+def _specs(steps: list[Step]) -> list[KernelSpec]:
+    return [step.spec for step in steps if isinstance(step, Launch)]
+
+
+def _specs_for_any_tokens(layer: Layer, limits: Limits) -> list[KernelSpec]:
+    counts = layer.max_tokens, *range(1, _OWN_PLANS + 1), *catalog.buckets(planning.WARM_UP_ROWS)
+    plans = (experts.steps(layer._replace(max_tokens=count), limits) for count in counts)
+    return list(dict.fromkeys(spec for steps in plans for spec in _specs(steps)))
+
+
+def _check_sizes(call: Call, x: Tensor, gated: bool) -> int:
+    """Returns the number of experts here."""
     check = call.check
-    check.tensor("x", x, (torch.bfloat16,), 2)
-    operands.check_operand(call, "w_gate_up", 3)
-    operands.check_operand(call, "w_down", 3)
-    check.tensor("topk_ids", ids, (torch.int32, torch.int64), 2)
-    check.tensor("topk_weights", factors, (torch.float32, torch.bfloat16), 2)
-
-    (tokens, hidden), (count, gates_and_ups, _), top_k = x.shape, gate_up.shape, ids.shape[1]
-    check.groups("w_gate_up", count)
-    if hidden == 0 or hidden % BLOCK:
-        raise check.fail(f"`x` has {hidden} columns, but needs a positive multiple of {BLOCK}")
-    if gates_and_ups == 0 or gates_and_ups % (2 * BLOCK):
+    check.tensor("x", x, (torch.bfloat16, torch.float16), 2)
+    check.exactly("out", call["out"], x.dtype, x.shape, "must match `x`, which has")
+    hidden = x.shape[1]
+    if not 0 < hidden <= MAX_WIDTH or hidden % SIZE_MULTIPLE:
         raise check.fail(
-            f"`w_gate_up` has {gates_and_ups} rows an expert, but needs a positive multiple of {2 * BLOCK}"
+            f"`x` has {hidden} columns, but needs a positive multiple of {SIZE_MULTIPLE} up to {MAX_WIDTH}"
         )
-    check.shape("w_gate_up", gate_up, (count, gates_and_ups, hidden), "the width of `x` needs")
-    check.shape("w_down", call["w_down"], (count, hidden, gates_and_ups // 2), "`w_gate_up` needs")
-    operands.check_scales(call, "w_gate_up", BLOCK, BLOCK)
-    operands.check_scales(call, "w_down", BLOCK, BLOCK)
 
-    check.exactly("y", call["y"], x.dtype, x.shape, "must match `x`, which has")
-    check.contiguous("y", call["y"])
+    count, rows, _ = shape = expert_weights.check(call, "w_gate_up", gated)
+    check.groups("w_gate_up", count)
+    inner = activations.check_inner(check, "w_gate_up", rows, gated)
+    if not 0 < inner <= MAX_WIDTH:
+        raise check.fail(f"`w_gate_up` has {rows} rows, but inner must be positive and at most {MAX_WIDTH}")
+    if shape != (expected := (count, rows, hidden)):
+        raise check.fail(f"`w_gate_up` has shape {shape}, but the width of `x` needs {expected}")
+    if (shape := expert_weights.check(call, "w_down")) != (expected := (count, hidden, inner)):
+        raise check.fail(f"`w_down` has shape {shape}, but `w_gate_up` with this activation needs {expected}")
+
+    for name, width in ("bias_gate_up", rows), ("bias_down", hidden):
+        if (bias := call[name]) is not None:
+            check.tensor(name, bias, FLOAT_DTYPES, 2)
+            check.shape(name, bias, (count, width), "a value for each row of each expert needs")
+    return count
+
+
+def _check_routing(call: Call, ids: Tensor, table: Tensor | None, first_expert: int, total_experts: int) -> None:
+    check, tokens = call.check, len(call["x"])
+    check.tensor("topk_ids", ids, (torch.int32, torch.int64), 2)
+    check.tensor("topk_weights", call["topk_weights"], FLOAT_DTYPES, 2)
+    top_k = ids.shape[1]
     check.shape("topk_ids", ids, (tokens, top_k), "a row for each token of `x` needs")
-    check.shape("topk_weights", factors, ids.shape, "must match `topk_ids`, which has")
-    if top_k > MAX_TOP_K or most_rows(tokens) * top_k > MAX_SIZE:
+    check.shape("topk_weights", call["topk_weights"], ids.shape, "must match `topk_ids`, which has")
+    if top_k > MAX_TOP_K or most_tokens(tokens) * top_k > MAX_SIZE:
         limits = f"{MAX_TOP_K} ids a token, and about {MAX_SIZE} in all"
         raise check.fail(f"`topk_ids` has shape {tuple(ids.shape)}, but may have at most {limits}")
-    if first_expert > MAX_SIZE:
-        raise check.fail(f"`first_expert` is {first_expert}, but may be at most {MAX_SIZE}")
+    for name, value in ("first_expert", first_expert), ("total_experts", total_experts):
+        if value > MAX_SIZE:
+            raise check.fail(f"`{name}` is {value}, but may be at most {MAX_SIZE}")
+    if table is None:
+        return
+    check.tensor("expert_map", table, (torch.int32,), 1)
+    if first_expert:
+        raise check.fail(f"got both `expert_map` and `first_expert` = {first_expert}, but takes at most one of them")
+    if len(table) == 0:
+        raise check.fail("`expert_map` is empty, but needs an entry for each expert that the router chooses from")
+    if total_experts:
+        check.shape("expert_map", table, (total_experts,), "`total_experts` needs")

@@ -48,6 +48,7 @@ class Operation(Generic[R]):
     label: What errors call the operation. By default that is the last argument.
     aliases: Maps the arguments to what errors call a tensor, where that is not its parameter's name.
     writes: The tensors that it writes. In compile mode it then launches nothing, unless `always_computes` is set.
+    in_place: For an input, the output that it may be identical to. By default a `c` may be `d`.
     fake: Takes the function's arguments, with symbolic sizes, and returns empty results. One with none needs none.
     uses_kernels: False if the function runs on any device by itself.
     ranges: Maps launch arguments to the range that one plan covers. With it, `Call.run` remembers its plan, and a call
@@ -64,6 +65,7 @@ class Operation(Generic[R]):
         label: str | None = None,
         aliases: Callable[[tuple[Any, ...]], Mapping[str, str]] = lambda _: {},
         writes: tuple[str, ...] = (),
+        in_place: Mapping[str, str] | None = None,
         always_computes: bool = False,
         fake: Callable[..., object] | None = None,
         uses_kernels: bool = True,
@@ -77,7 +79,7 @@ class Operation(Generic[R]):
         self._uses_kernels, self._ranges = uses_kernels, ranges
         self._skippable = bool(writes) and not always_computes
         self.operator = library.register(name, function, writes, self._kernel, self._fake_kernel, self._op)
-        roles = roles_of(self.operator._schema, rows or {}, any_strides or {}, numbers)
+        roles = roles_of(self.operator._schema, rows or {}, any_strides or {}, numbers, in_place or {"c": "d"})
         self._roles, self._reader = {role.name: (i, role) for i, role in enumerate(roles)}, Reader(roles)
         self._tensors = [
             (i, role.name, role.kind == Kind.TENSOR) for i, role in enumerate(roles) if role.kind >= Kind.TENSOR

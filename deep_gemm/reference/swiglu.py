@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
+from deep_gemm.configs.gemm import Activation
+from deep_gemm.reference.dense import BLOCK
 from deep_gemm.reference.quantize import cast_to_fp8
 
 
-def quantize_swiglu(product: Tensor) -> tuple[Tensor, Tensor]:
-    """`silu(gate) * up` in 1x128 blocks of FP8, for an FP32 `product` `[rows, 2 * inner]` whose gates come first."""
-    inner = product.shape[1] // 2
-    return cast_to_fp8(silu(product[:, :inner]) * product[:, inner:], 1, 128, use_ue8m0=False)
+def activate(product: Tensor, constants: Activation) -> Tensor:
+    """The activation of an FP32 `product` `[rows, N]`, whose gates come first."""
+    if not constants.gated:
+        return product.relu().square()
+    gate, up = product.chunk(2, dim=1)
+    gate_limit, up_limit = constants.gate_limit, constants.up_limit
+    if constants.soft_caps:
+        return gate_limit * torch.tanh(gate / gate_limit) * gate.sigmoid() * (up_limit * torch.tanh(up / up_limit))
+    gate = gate.clamp(max=gate_limit)
+    swish = gate * torch.sigmoid(gate * (constants.cubic * gate * gate + constants.alpha))
+    return swish.clamp(max=constants.output_limit) * (up.clamp(-up_limit, up_limit) + (constants.beta or -0.0))
+
+
+def quantize_activation(product: Tensor, constants: Activation) -> tuple[Tensor, Tensor]:
+    """The same in 1x128 blocks of FP8."""
+    return cast_to_fp8(activate(product, constants), 1, BLOCK, use_ue8m0=False)
+
+
+def halves(b: Tensor, scale_b: Tensor, product: Tensor, gated: bool) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """The gate's part of each and then the up's, since their rows each start a block of scales."""
+    parts = 1 + gated
+    return list(zip(b.chunk(parts, -2), scale_b.chunk(parts, -2), product.chunk(parts, -1), strict=True))

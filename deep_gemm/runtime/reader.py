@@ -28,16 +28,20 @@ _KINDS = {"Tensor": Kind.TENSOR, "Optional[Tensor]": Kind.OPTIONAL_TENSOR, "floa
 
 
 def roles_of(
-    schema: Any, rows: Mapping[str, int], any_strides: Mapping[str, Collection[int]], numbers: Collection[str]
+    schema: Any,
+    rows: Mapping[str, int],
+    any_strides: Mapping[str, Collection[int]],
+    numbers: Collection[str],
+    in_place: Mapping[str, str],
 ) -> list[Role]:
-    """A role for each parameter of an operator. Wherever there is a `c`, it may be `d` itself."""
+    """A role for each parameter of an operator."""
     names = [parameter.name for parameter in schema.arguments]
     return [
         Role(
             sys.intern(name),
             Kind.NUMBER if name in numbers else _KINDS.get(str(parameter.type), Kind.OPTION),
             parameter.alias_info is not None and parameter.alias_info.is_write,
-            names.index("d") if name == "c" else -1,
+            names.index(in_place[name]) if name in in_place else -1,
             rows.get(name, 0),
             [(axis, sys.intern(f"{name}.stride({axis})")) for axis in any_strides.get(name, ())],
         )

@@ -76,7 +76,9 @@ def alpha_of(op: str, alpha: float | None, epilogue: Epilogue) -> float:
     return 1.0 if alpha is None else arguments.real(op, "alpha", alpha)
 
 
-def check_operands(call: Call, a_dims: int, b_dims: int, *recipes: tuple[int, int, int]) -> Formats:
+def check_operands(
+    call: Call, a_dims: int, b_dims: int, *recipes: tuple[int, int, int], gated: bool = False
+) -> Formats:
     """Checks `a` and `b` with their scales, each on its own and against the other. The first recipe is the default."""
     check, a, b, scale_b = call.check, call["a"], call["b"], call["scale_b"]
     check_operand(call, "a", a_dims)
@@ -90,7 +92,7 @@ def check_operands(call: Call, a_dims: int, b_dims: int, *recipes: tuple[int, in
     by_rows = ROW_SCALES in recipes and 1 < scale_b.shape[-2] == b.shape[-2]
     formats = check_recipe(check, call["blocks"], ROW_SCALES if by_rows else recipes[0], recipes)
     check_scales(call, "a", formats.a.block_rows, formats.a.block_k)
-    check_scales(call, "b", formats.b.block_rows, formats.b.block_k)
+    check_scales(call, "b", formats.b.block_rows, formats.b.block_k, gated)
     return formats
 
 
@@ -117,8 +119,14 @@ def check_recipe(
     return Formats(E4M3(block_m, block_k), E4M3(block_n, block_k))
 
 
-def check_scales(call: Call, name: str, block_rows: int, block_k: int) -> None:
+def check_scales(
+    call: Call, name: str, block_rows: int, block_k: int, gated: bool = False, also: tuple[int, ...] = ()
+) -> None:
+    """Gate and up rows each start a block. `also` is another shape that the caller takes, for the error to name."""
     *batch, rows, k = shape = call[name].shape
-    expected = (*batch, ceil_div(rows, block_rows), ceil_div(k, block_k))
-    reason = f"a {'x'.join(map(str, shape))} operand in {block_rows}x{block_k} blocks needs"
+    blocks = 2 * ceil_div(rows, 2 * block_rows) if gated else ceil_div(rows, block_rows)
+    expected = (*batch, blocks, ceil_div(k, block_k))
+    reason = f"a {'x'.join(map(str, shape))} operand in {block_rows}x{block_k} blocks"
+    reason += ", whose gate and up rows each start a block," * (gated and rows % (2 * block_rows) > 0)
+    reason += f" needs {also}, for rows, or" if also else " needs"
     call.check.shape(f"scale_{name}", call[f"scale_{name}"], expected, reason)

@@ -19,7 +19,7 @@ from deep_gemm.jit import environment
 from deep_gemm.ops.call import Call
 from deep_gemm.ops.checks import TMA_ALIGNMENT
 
-_WARM_UP_ROWS = 16384  # Serving engines call every M up to this at start-up.
+WARM_UP_ROWS = 16384  # Serving engines call every M up to this at start-up.
 
 _seen: dict[object, object] = {}
 
@@ -69,7 +69,7 @@ def choose_dense(gemm: Gemm, most_rows: int, limits: Limits) -> Tactic:
     problem = Problem.of(gemm, most_rows, limits)
     # In a weight gradient M never changes.
     varies = not (problem.formats.scale_for_each_column or problem.formats.a.transposed)
-    return chosen(problem, dense.choose(problem), lambda: catalog.specs_for_any_m(problem, _WARM_UP_ROWS * varies))
+    return chosen(problem, dense.choose(problem), lambda: catalog.specs_for_any_m(problem, WARM_UP_ROWS * varies))
 
 
 def choose_m_grouped(gemm: Gemm, most_rows: int, hint: int, limits: Limits, signal_columns: int = 0) -> Tactic:
@@ -85,10 +85,16 @@ def choose_m_grouped(gemm: Gemm, most_rows: int, hint: int, limits: Limits, sign
 def chosen(problem: Problem, tactic: Tactic, relatives: Callable[[], list[jit.KernelSpec]] | None = None) -> Tactic:
     """Reports a choice. If its kernel must be compiled, this starts on those that other values of M will need."""
     environment.report("DG_PRINT_CONFIGS", f"M={problem.m} N={problem.n} K={problem.k}: {tactic}")
-    mine = object()
-    if relatives and _seen.setdefault(tactic.config, mine) is mine and jit.find(tactic.config.spec) is None:
-        jit.compile_in_background(relatives)
+    if relatives:
+        warm_up([tactic.config.spec], relatives)
     return tactic
+
+
+def warm_up(needed: Iterable[jit.KernelSpec], relatives: Callable[[], list[jit.KernelSpec]]) -> None:
+    """If a kernel is needed for the first time and must be compiled, starts on its relatives in the background."""
+    mine = object()
+    if any(_seen.setdefault(spec, mine) is mine and jit.find(spec) is None for spec in needed):
+        jit.compile_in_background(relatives)
 
 
 def fits_tma(x: Tensor) -> bool:

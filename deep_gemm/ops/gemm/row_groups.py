@@ -96,9 +96,9 @@ def gemm(
         signal.view(-1)[: len(live)] += live * ceil_div(d.shape[2], signal_columns)
 
 
-def check_inputs(call: Call, form: Form, *recipes: tuple[int, int, int]) -> Formats:
+def check_inputs(call: Call, form: Form, *recipes: tuple[int, int, int], gated: bool = False) -> Formats:
     check, layout = call.check, call[form.parameter]
-    formats = operands.check_operands(call, 3 if form.kind == LayoutKind.COUNTS else 2, 3, *recipes)
+    formats = operands.check_operands(call, 3 if form.kind == LayoutKind.COUNTS else 2, 3, *recipes, gated=gated)
     check.groups("b", len(call["b"]))
     check.strided(form.argument, layout)
     if form.kind == LayoutKind.ROW_IDS:

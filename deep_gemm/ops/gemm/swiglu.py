@@ -1,43 +1,55 @@
-"""FP8 GEMMs whose epilogue applies SwiGLU and casts to FP8 again, as the first half of a feed-forward layer does."""
+"""FP8 GEMMs whose epilogue applies an activation and casts to FP8 again: the first half of a feed-forward layer."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from deep_gemm.configs.gemm import ActivatedOutput, Activation
+from deep_gemm.activation import Activation
+from deep_gemm.configs.gemm import ActivatedOutput
 from deep_gemm.configs.params import BLOCK, LayoutKind
-from deep_gemm.ops import arguments
+from deep_gemm.ops import activations, arguments
 from deep_gemm.ops.call import Call, most_rows
 from deep_gemm.ops.gemm import operands, planning, row_groups
 from deep_gemm.ops.gemm.operands import BLOCK_SCALES, Pair, fp8, weights
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import dense as dense_reference
-from deep_gemm.reference.swiglu import quantize_swiglu
+from deep_gemm.reference import m_grouped as grouped_reference
+from deep_gemm.reference.swiglu import halves, quantize_activation
 
 
-def fp8_gemm_nt_swiglu(a: Pair, b: Pair, d: Pair) -> None:
-    """Writes `silu(a @ gate.T) * (a @ up.T)` to `d` in 1x128 blocks of FP8, straight from the FP32 products.
+def fp8_gemm_nt_swiglu(a: Pair, b: Pair, d: Pair, *, activation: Activation = activations.DEFAULT) -> None:
+    """Writes `activation(a @ gate.T, a @ up.T)` to `d` in 1x128 blocks of FP8, straight from the FP32 products.
 
-    `b` is `[2 * inner, K]`, gate rows first, and 128 divides `inner`. `d` is E4M3 `[M, inner]` with rows aligned to
-    16 bytes, and FP32 scales `[M, inner / 128]` at any strides.
+    `b` is `[2 * inner, K]`, gate rows first, or `[inner, K]` if there is no gate. 32 divides `inner`, and gate and up
+    rows each start a block of scales. `d` is E4M3 `[M, inner]` with rows aligned to 16 bytes, and FP32 scales
+    `[M, ceil(inner / 128)]` at any strides.
     """
-    _call("fp8_gemm_nt_swiglu", a, b, d, "dense", None, 0)
+    _call("fp8_gemm_nt_swiglu", a, b, d, activation, "dense", None, 0)
 
 
-def m_grouped_fp8_gemm_nt_masked_swiglu(a: Pair, b: Pair, d: Pair, masked_m: Tensor, expected_m: int) -> None:
+def m_grouped_fp8_gemm_nt_masked_swiglu(
+    a: Pair, b: Pair, d: Pair, masked_m: Tensor, expected_m: int, *, activation: Activation = activations.DEFAULT
+) -> None:
     """`m_grouped_fp8_gemm_nt_masked` with the epilogue of `fp8_gemm_nt_swiglu`."""
     op = "m_grouped_fp8_gemm_nt_masked_swiglu"
-    _call(op, a, b, d, "masked", masked_m, arguments.integer(op, "expected_m", expected_m))
+    _call(op, a, b, d, activation, "masked", masked_m, arguments.integer(op, "expected_m", expected_m))
 
 
-def m_grouped_fp8_gemm_nt_ragged_swiglu(a: Pair, b: Pair, d: Pair, offsets: Tensor) -> None:
+def m_grouped_fp8_gemm_nt_ragged_swiglu(
+    a: Pair, b: Pair, d: Pair, offsets: Tensor, *, activation: Activation = activations.DEFAULT
+) -> None:
     """`m_grouped_fp8_gemm_nt_ragged` with the epilogue of `fp8_gemm_nt_swiglu`."""
-    _call("m_grouped_fp8_gemm_nt_ragged_swiglu", a, b, d, "ragged", offsets, 0)
+    _call("m_grouped_fp8_gemm_nt_ragged_swiglu", a, b, d, activation, "ragged", offsets, 0)
 
 
-def _call(op: str, a: Pair, b: Pair, d: Pair, form: str, layout: Tensor | None, expected_m: int) -> None:
-    _gemm(*fp8(op, "a", a), *weights(op, "b", b), *fp8(op, "d", d), layout, expected_m, form, op)
+def _call(
+    op: str, a: Pair, b: Pair, d: Pair, activation: Activation, form: str, layout: Tensor | None, expected_m: int
+) -> None:
+    constants = activations.pack(op, activation)
+    _gemm(*fp8(op, "a", a), *weights(op, "b", b), *fp8(op, "d", d), layout, expected_m, constants, form, op)
 
 
 @operation(
@@ -62,32 +74,31 @@ def _gemm(
     format_d: str,
     layout: Tensor | None,
     expected_m: int,
+    activation: Sequence[float],
     form: str,
     op: str,
 ) -> None:
     """`form` is "dense", or one of `row_groups.FORMS`."""
-    groups = row_groups.FORMS.get(form)
+    groups, constants = row_groups.FORMS.get(form), activations.unpack(activation)
     formats = (
-        row_groups.check_inputs(call, groups, BLOCK_SCALES)
+        row_groups.check_inputs(call, groups, BLOCK_SCALES, gated=constants.gated)
         if groups
-        else operands.check_operands(call, 2, 2, BLOCK_SCALES)
+        else operands.check_operands(call, 2, 2, BLOCK_SCALES, gated=constants.gated)
     )
-    _check_output(call, a, b, d, scale_d)
+    _check_output(call, a, activations.check_inner(call.check, "b", b.shape[-2], constants.gated), d, scale_d)
     if d.numel() == 0:
         return
     if not call.on_gpu:
         return _run_reference(call, groups, d, scale_d)
-    output = ActivatedOutput(call.view("d"), call.view("scale_d"), Activation())
+    output = ActivatedOutput(call.view("d"), call.view("scale_d"), constants)
     if groups:
         return row_groups.run(call, groups, formats, output)
     planning.run(call, formats, output, lambda it: planning.choose_dense(it, most_rows(len(a)), call.limits))
 
 
-def _check_output(call: Call, a: Tensor, b: Tensor, d: Tensor, scale_d: Tensor) -> None:
+def _check_output(call: Call, a: Tensor, inner: int, d: Tensor, scale_d: Tensor) -> None:
     check = call.check
-    if b.shape[-2] % (2 * BLOCK):
-        raise check.fail(f"`b` has {b.shape[-2]} rows, but needs 2 * inner, with inner a multiple of {BLOCK}")
-    check.exactly("d", d, torch.float8_e4m3fn, (*a.shape[:-1], b.shape[-2] // 2), "the operands give")
+    check.exactly("d", d, torch.float8_e4m3fn, (*a.shape[:-1], inner), "the operands give")
     check.tensor("scale_d", scale_d, (torch.float32,), a.dim())
     operands.check_scales(call, "d", 1, BLOCK)
     if d.numel() and not planning.fits_tma(d):
@@ -98,13 +109,18 @@ def _check_output(call: Call, a: Tensor, b: Tensor, d: Tensor, scale_d: Tensor) 
 
 
 def _run_reference(call: Call, groups: row_groups.Form | None, d: Tensor, scale_d: Tensor) -> None:
+    a, layout, constants = (call["a"], call["scale_a"]), call["layout"], activations.unpack(call["activation"])
     product = d.new_zeros(*d.shape[:-1], call["b"].shape[-2], dtype=torch.float32)
-    rows, layout = torch.arange(d.shape[-2], device=d.device), call["layout"]
-    if groups is None:
-        dense_reference.gemm(call["a"], call["scale_a"], call["b"], call["scale_b"], product)
-        live = rows >= 0
-    else:
-        row_groups.run_reference(call, groups, product)
-        live = rows < (layout[:, None] if groups.kind == LayoutKind.COUNTS else layout.max())
-    data, scales = quantize_swiglu(product[live])
+    rows = torch.arange(d.shape[-2], device=d.device)
+    for half in halves(call["b"], call["scale_b"], product, constants.gated):
+        if groups is None:
+            dense_reference.gemm(*a, *half)
+            live = rows >= 0
+        elif groups.kind == LayoutKind.COUNTS:
+            grouped_reference.masked(*a, *half, layout, 1.0)
+            live = rows < layout[:, None]
+        else:
+            grouped_reference.prefix_sums(*a, *half, layout, groups.alignment, False, 1.0)
+            live = rows < layout.max()
+    data, scales = quantize_activation(product[live], constants)
     d.view(torch.uint8)[live], scale_d[live] = data.view(torch.uint8), scales
