@@ -1,5 +1,6 @@
 """The GEMMs called as existing programs call them: their names, argument orders and layouts."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -122,3 +123,11 @@ def test_keywords_of_the_k_grouped_calls(device, form, host):
     gemm = getattr(deep_gemm, f"k_grouped_fp8_gemm_{form}_contiguous")
     gemm(a=case.lhs, b=case.rhs, d=case.d, c=case.c, grouped_layout=case.routing, **{host: case.sizes})
     case.check()
+
+
+def test_numpy_scalars_pass_for_numbers(device):
+    dense, masked = Dense(device, 37, 256, 256, alpha=0.5), Masked(device, [5, 0, 30], 32, 256, 256)
+    dense.run(alpha=np.float32(0.5), recipe=tuple(np.array([1, 128, 128])))
+    deep_gemm.m_grouped_fp8_gemm_nt_masked(masked.lhs, masked.rhs, masked.d, masked.routing, np.int64(12))
+    masked.check()
+    assert deep_gemm.per_token_cast_to_fp8(dense.d, np.False_, np.int32(64))[1].shape == (37, 4)

@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import deep_gemm
+from deep_gemm.runtime import plan
 from tests.support.cases import FAMILIES, Contiguous, Dense, KGrouped, Masked
 from tests.support.checks import assert_same_bits
 from tests.support.gpu import captured, launches, stall
-from tests.support.settings import compile_mode, pdl, sm_budget
+from tests.support.settings import compile_mode, sm_budget
 from tests.support.tensors import bits
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -153,8 +154,8 @@ def test_graph_captured_with_no_tokens_replays_with_many(form):
 def test_graph_outlives_the_plan_it_was_captured_from():
     case = FAMILIES["many_rows"]("cuda")
     graph = captured(case.launch)
-    with pdl(False):
-        FAMILIES["many_rows"]("cuda").run()
+    plan.cache.clear()
+    FAMILIES["many_rows"]("cuda").run()
     graph.replay()
     case.check()
 

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -50,6 +51,13 @@ def launched(function, *arguments, **keywords):
         ((50, BF16, HINT), {}, False, 50, BF16),
         ((50, None), {}, False, 50, FP32),
         ((0,), {}, True, 301, FP32),
+        ((1, 0), {}, True, 301, FP32),
+        ((0, 50), {}, False, 50, FP32),
+        ((1,), {"max_seqlen_k": 0}, True, 301, FP32),
+        ((1, BF16), {}, False, 1, BF16),
+        ((), {"clean_logits": 0}, False, 301, FP32),
+        ((np.False_, np.int64(50)), {}, False, 50, FP32),
+        ((), {"max_seqlen_k": np.int32(50)}, False, 50, FP32),
         ((), {"max_seqlen_k": 50, "schedule_meta": HINT}, False, 50, FP32),
         ((), {"clean_logits": False, "logits_dtype": BF16}, False, 301, BF16),
     ],
@@ -65,7 +73,13 @@ def test_every_order_of_dense_options(options, keywords, clean, columns, dtype):
 
 @pytest.mark.parametrize(
     ("options", "clean", "dtype"),
-    [((), False, FP32), ((True, None), True, FP32), ((False, BF16, HINT), False, BF16), ((BF16, HINT), False, BF16)],
+    [
+        ((), False, FP32),
+        ((True, None), True, FP32),
+        ((1,), True, FP32),
+        ((False, BF16, HINT), False, BF16),
+        ((BF16, HINT), False, BF16),
+    ],
 )
 def test_every_order_of_paged_options(options, clean, dtype):
     q, *rest = paged()
@@ -166,6 +180,7 @@ def test_bad_paged_arguments(index, change, message):
     ("options", "keywords", "error", "message"),
     [
         ((True, 50), {}, InputError, "`clean_logits` is True"),
+        ((1,), {}, TypeError, "a lone 1 may mean"),
         ((-1,), {}, InputError, "`max_seqlen_k` is -1"),
         ((torch.float16,), {}, InputError, "`logits_dtype` is torch.float16"),
         ((50,), {"max_seqlen_k": 50}, TypeError, "`max_seqlen_k` was given twice"),

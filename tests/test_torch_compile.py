@@ -11,6 +11,7 @@ import deep_gemm
 from deep_gemm import utils
 from deep_gemm.nn import Fp8Linear, FrozenFp8Linear
 from deep_gemm.ops import library, repack
+from deep_gemm.ops.gemm import dense as dense_ops
 from deep_gemm.ops.gemm.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.ops.moe import fp8_moe
 from deep_gemm.testing import assert_bitwise_equal
@@ -104,6 +105,11 @@ def packed_scales(device, m):
     return call, (torch.rand(m, 7, device=device), torch.tensor([256, 640], dtype=torch.int32, device=device))
 
 
+def product(device, m):
+    case = Dense(device, m, 256, 640)
+    return lambda a, b: dense_ops.product(a, b, torch.bfloat16, None), (case.lhs, case.rhs)
+
+
 def copies(device, m):
     def call(x, sizes):
         return repack.k_major(x), repack.k_major_groups(x.T, sizes, 128, 128, False, 7)
@@ -166,7 +172,7 @@ def skip_head_mid(device, m):
 PROGRAMS = {
     **{build.__name__: build for build in (bf16_dense, bf16_masked, bf16_k_grouped, einsums, skip_head_mid)},
     **{build.__name__: build for build in (experts, gated)},
-    **{build.__name__: build for build in (packed_scales, copies, cublaslt)},
+    **{build.__name__: build for build in (packed_scales, product, copies, cublaslt)},
     **{build.__name__: build for build in (dense, dense_with_epilogue, accumulating, casts)},
     **{build.__name__: build for build in (row_ids, prefix_sums, ragged, masked)},
     "k_grouped_nt": k_grouped("nt"),

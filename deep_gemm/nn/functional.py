@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from deep_gemm.errors import InputError
 from deep_gemm.nn.scales import block_of
-from deep_gemm.ops.gemm.dense import fp8_gemm_nt
+from deep_gemm.ops.gemm.dense import product
 from deep_gemm.ops.quantize import (
     per_block_cast_to_fp8,
     per_block_cast_to_fp8_and_transpose,
@@ -79,8 +79,7 @@ class _Fp8Linear(torch.autograd.Function):
         else:
             weight_fp8, saved_weight = per_block_cast_to_fp8(weight), (weight if needs_grad_x else None, None)
 
-        y = x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
-        fp8_gemm_nt(x_fp8, weight_fp8, y, recipe=(1, *block), bias=bias)
+        y = product(x_fp8, weight_fp8, dtype, (1, *block), bias)
         ctx.save_for_backward(*x_transposed, *saved_weight)
         ctx.dtypes = x.dtype, weight.dtype, None if bias is None else bias.dtype
         ctx.block, ctx.constant_weight = block, weight_scales is not None
@@ -107,11 +106,9 @@ class _Fp8Linear(torch.autograd.Function):
                 weight, weight_scales = per_block_cast_to_fp8(weight.float() * factors)
             elif weight_scales is None:  # The weight itself was saved.
                 _, (weight, weight_scales) = per_block_cast_to_fp8_and_transpose(weight)
-            grad_x = grad.new_empty((grad.shape[0], weight.shape[0]), dtype=x_dtype)
-            fp8_gemm_nt(grad_fp8, (weight, weight_scales), grad_x, recipe=(1, block_k, block_k))
+            grad_x = product(grad_fp8, (weight, weight_scales), x_dtype, (1, block_k, block_k))
         if needs_grad_weight:
-            grad_weight = grad.new_empty((grad.shape[1], x_data.shape[0]), dtype=weight_dtype)
-            fp8_gemm_nt(grad_transposed, (x_data, x_scales), grad_weight, recipe=(1, 1, 128))
+            grad_weight = product(grad_transposed, (x_data, x_scales), weight_dtype, (1, 1, 128))
         return grad_x, grad_weight, grad_bias, None, None, None, None
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from deep_gemm._C import Plan
 from deep_gemm.configs.launch import Arg, Limits, Size, Step, View
 from deep_gemm.configs.problem import bucket
 from deep_gemm.ops.checks import MAX_SIZE, Checker
@@ -75,20 +76,65 @@ class Call:
 
     def run_by_key(self, key: Hashable, steps: Callable[[], Iterable[Step]], **more: int) -> None:
         """For a function that runs on every call. `key` holds all that `steps` depends on, apart from the limits."""
-        key = self.operation, self.device, self.gpu_limits, key
-        found = plan.cache.get(key) or plan.remember(key, plan.make_plan(steps(), self.device, self.limits.pdl))
+        found = self.plan_by_key(key, steps)
         if not self.compile_only:
-            found.launch_with(self.stream, self.arguments | more if more else self.arguments)
+            found.launch_with(self.stream, self.arguments | more)
+
+    def run_returning(self, returning: ReturningPlan) -> tuple[Tensor, ...]:
+        """`run` for an operation that allocates its results."""
+        assert self.key is not None
+        return plan.remember(self.key, returning).launch(self.args[0], self.stream, self.arguments)
+
+    def plan_by_key(self, key: Hashable, steps: Callable[[], Iterable[Step]]) -> Plan:
+        key = self.operation, self.device, self.gpu_limits, key
+        return plan.cache.get(key) or plan.remember(key, plan.make_plan(steps(), self.device, self.limits.pdl))
 
     def again(self, **copies: Tensor) -> None:
         """Does the work of this call with copies in place of some inputs."""
         self.operation(*(copies.get(name, value) for name, value in zip(self.roles, self.args, strict=True)))
 
 
+class Result(NamedTuple):
+    """A tensor that an operation allocates. Its address is the launch argument `name`."""
+
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def empty(self, like: Tensor) -> Tensor:
+        return like.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+
+class ReturningPlan(NamedTuple):
+    """A plan, with the results and further launch arguments that one signature needs."""
+
+    plan: Plan
+    results: Sequence[Result]
+    numbers: dict[str, int]
+
+    def launch(self, like: Tensor, stream: int, arguments: dict[str, Any]) -> tuple[Tensor, ...]:
+        outputs = []
+        for name, shape, strides, dtype in self.results:
+            outputs.append(output := like.new_empty_strided(shape, strides, dtype=dtype))
+            arguments[name] = output.data_ptr()
+        arguments |= self.numbers
+        self.plan.launch_with(stream, arguments)
+        return tuple(outputs)
+
+
 @lru_cache(maxsize=1 << 15)
 def most_rows(m: int) -> int:
     """The top of the range of M that shares a GEMM's plan with `m`. No range holds 0, or reaches past the limit."""
     return min(bucket(m), MAX_SIZE) if 0 < m <= MAX_SIZE else m
+
+
+def range_of_m(arguments: dict[str, Any]) -> int:
+    return most_rows(arguments["m"])
+
+
+def no_range(arguments: dict[str, Any]) -> None:
+    """For an operation that has all its sizes in the signature."""
 
 
 def view_of(name: str, x: Tensor) -> View:

@@ -21,8 +21,6 @@ SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16) + (
 class Checker:
     """Checks the tensors of one call. Errors speak of a tensor named `scale_x` as "the scales of `x`"."""
 
-    __slots__ = ("op",)
-
     def __init__(self, op: str) -> None:
         self.op = op
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from deep_gemm.errors import InputError
+
 NAMESPACE = "deepgemm_hopper"  # DeepGEMM's forks own `deep_gemm`, and may be loaded beside us.
 
 _operators = getattr(torch.ops, NAMESPACE)
@@ -38,7 +40,7 @@ def register(
 def _schema(function: Callable[..., object], writes: tuple[str, ...]) -> str:
     def prototype() -> None: ...
 
-    signature = inspect.signature(function, eval_str=True)
+    signature = inspect.signature(function)
     prototype.__signature__ = signature.replace(parameters=[*signature.parameters.values()][1:])  # type: ignore[attr-defined]
     return torch.library.infer_schema(prototype, mutates_args=writes)
 
@@ -50,10 +52,19 @@ def _autograd_kernel(operator: Any, label: Callable[[tuple[Any, ...]], str]) -> 
         tensors = [x for x in args if isinstance(x, Tensor)]
         if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
             raise NotImplementedError(f"{label(args)} has no forward-mode derivative")
+        sources = [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
+        outputs = [args[i] for i in written if args[i] is not None]
+        if sources and torch._C._are_functorch_transforms_active():  # Those that differentiate always run backward.
+            raise _no_backward_error(label(args))
+        if sources and any(x.is_inference() for x in outputs):
+            raise InputError(
+                f"{label(args)}: an input needs a gradient, but an output was made in inference mode, so nothing could "
+                "record that it is lost. Call this in inference mode too, or under torch.no_grad()"
+            )
         with torch._C._AutoDispatchBelowAutograd():
             results = operator(*args)
-        if torch.is_grad_enabled() and (sources := [x for x in tensors if x.requires_grad]):
-            for output in (*(results if isinstance(results, tuple) else [results]), *(args[i] for i in written)):
+        if sources:
+            for output in (*(results if isinstance(results, tuple) else [results]), *outputs):
                 if output is not None and output.is_floating_point():
                     _refuse_backward(output, [x for x in sources if x is not output], label(args))
         return results
@@ -86,7 +97,11 @@ class _NoBackward(torch.autograd.Function):
 
 
 def _no_backward(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, op: str) -> Tensor:
-    raise RuntimeError(
+    raise _no_backward_error(op)
+
+
+def _no_backward_error(op: str) -> RuntimeError:
+    return RuntimeError(
         f"{op} has no backward pass, but a gradient reached its result. To train, use the layers of deep_gemm.nn. "
         "If no gradient should flow here, detach the inputs or call it under torch.no_grad()"
     )

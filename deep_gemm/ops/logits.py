@@ -86,6 +86,8 @@ def fp8_paged_mqa_logits(
 
 def _sort(op: str, kinds: dict[str, type], positional: tuple[Any, ...], *keywords: Any) -> list[Any]:
     """The value of each option in `kinds`, or None. `keywords` holds those that came by name, in the same order."""
+    if not positional and all(value is None for value in keywords):
+        return list(keywords)
     values = dict(zip(kinds, keywords, strict=True))
     for position, value in enumerate(positional):
         if value is None:

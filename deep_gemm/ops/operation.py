@@ -1,6 +1,6 @@
 """The skeleton of every operation: check, choose, plan, launch, register.
 
-    @operation("scale", writes=("d",), rows={"d": -2}, ranges=bucket_of_m)
+    @operation("scale", writes=("d",), rows={"d": -2}, ranges=range_of_m)
     def _scale(call: Call, d: Tensor, factor: float, op: str) -> None:
         call.check.tensor("d", d, (torch.float32,), 2)
         if not call.on_gpu:
@@ -113,6 +113,8 @@ class Operation(Generic[R]):
         if found is None:
             call = Call(self, op, self._roles, args, signature[0], arguments, index, stream, limits, key, skip)
             results = self._function(call, *args)
+        elif not self._outputs:
+            results = found.launch(args[0], stream, arguments)
         elif not skip:
             found.launch_with(stream, arguments)
         for position in self._outputs:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from deep_gemm.configs.launch import Arg, Launch, View
 from deep_gemm.configs.quantize import BLOCK_LENGTHS, Blocks
 from deep_gemm.configs.tiles import TILE_SIZE
 from deep_gemm.ops import arguments
-from deep_gemm.ops.call import Call, dtype_name
+from deep_gemm.ops.call import Call, Result, ReturningPlan, dtype_name, no_range
 from deep_gemm.ops.checks import FLOAT_DTYPES, TMA_ALIGNMENT, Checker
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import quantize as reference
@@ -24,10 +24,6 @@ from deep_gemm.reference.quantize import CastError
 from deep_gemm.runtime.device import ReferenceWarning
 
 Quantized = tuple[Tensor, Tensor]  # FP8 data and its scales.
-
-_Layout = tuple[str, tuple[int, int], tuple[int, int], torch.dtype]  # An output's name, shape, strides and dtype.
-_Ways = Callable[..., tuple[Blocks, list[_Layout]]]
-_OUTPUTS = "data", "scales", "transposed_data", "transposed_scales"
 
 
 def per_token_cast_to_fp8(
@@ -106,88 +102,74 @@ def _both_ways(x: Tensor, use_ue8m0: bool, square_blocks: bool) -> tuple[Quantiz
     return (data, scales), (data_t, scales_t)
 
 
-def _layouts(
-    names: Sequence[str], rows: int, columns: int, pitch: int, blocks: Blocks, column_major: bool
-) -> list[_Layout]:
-    """Those of a cast's data and scales. Sizes may be symbolic."""
+def _results(name: str, rows: int, columns: int, pitch: int, blocks: Blocks, column_major: bool) -> list[Result]:
+    """A cast's data and scales. Sizes may be symbolic."""
     height, width = ceil_div(rows, blocks.rows), ceil_div(columns, blocks.columns)
     width, dtype = (ceil_div(width, 4), torch.int32) if blocks.packed else (width, torch.float32)
     strides = (1, align(height, 4)) if column_major else (width, 1)
-    return [(names[0], (rows, columns), (pitch, 1), torch.float8_e4m3fn), (names[1], (height, width), strides, dtype)]
+    data = Result(name, (rows, columns), (pitch, 1), torch.float8_e4m3fn)
+    return [data, Result(sys.intern(f"scale_{name}"), (height, width), strides, dtype)]
 
 
 def _one_way(
-    shape: torch.Size, use_ue8m0: bool, block_rows: int, block_columns: int, column_major: bool, packed: bool
-) -> tuple[Blocks, list[_Layout]]:
-    (rows, columns), blocks = shape, Blocks(block_rows, block_columns, use_ue8m0, packed)
-    return blocks, _layouts(_OUTPUTS[:2], rows, columns, columns, blocks, column_major)
+    x: Tensor, use_ue8m0: bool, block_rows: int, block_columns: int, column_major: bool, packed: bool
+) -> tuple[Blocks, list[Result]]:
+    (rows, columns), blocks = x.shape, Blocks(block_rows, block_columns, use_ue8m0, packed)
+    return blocks, _results("cast", rows, columns, columns, blocks, column_major)
 
 
-def _two_ways(
-    shape: torch.Size, use_ue8m0: bool, square_blocks: bool, always_pad: bool
-) -> tuple[Blocks, list[_Layout]]:
-    (rows, columns), blocks = shape, Blocks(128 if square_blocks else 1, 128, use_ue8m0)
+def _two_ways(x: Tensor, use_ue8m0: bool, square_blocks: bool, always_pad: bool) -> tuple[Blocks, list[Result]]:
+    (rows, columns), blocks = x.shape, Blocks(128 if square_blocks else 1, 128, use_ue8m0)
     pitch = align(rows + 1, TILE_SIZE) if always_pad else align(rows, TMA_ALIGNMENT)
-    both = (_OUTPUTS[:2], rows, columns, columns), (_OUTPUTS[2:], columns, rows, pitch)
-    return blocks, [layout for sizes in both for layout in _layouts(*sizes, blocks, not square_blocks)]
+    straight = _results("cast", rows, columns, columns, blocks, not square_blocks)
+    return blocks, straight + _results("transpose", columns, rows, pitch, blocks, not square_blocks)
 
 
-def _empty(x: Tensor, layouts: list[_Layout]) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty_strided(shape, strides, dtype=dtype) for _, shape, strides, dtype in layouts)
+def _fake(ways: Callable[..., tuple[Blocks, list[Result]]], x: Tensor, *options: object) -> tuple[Tensor, ...]:
+    return tuple(result.empty(x) for result in ways(x, *options)[1])
 
 
-@operation("cast_to_fp8", label="cast_to_fp8", fake=lambda x, *options: _empty(x, _one_way(x.shape, *options)[1]))
+@operation("cast_to_fp8", label="cast_to_fp8", fake=partial(_fake, _one_way), ranges=no_range)
 def _cast(
     call: Call, x: Tensor, use_ue8m0: bool, block_rows: int, block_columns: int, column_major: bool, packed: bool
 ) -> tuple[Tensor, Tensor]:
-    return _run(call, x, _one_way, (use_ue8m0, block_rows, block_columns, column_major, packed))  # type: ignore[return-value]
+    data, scales = _run(call, x, *_one_way(x, use_ue8m0, block_rows, block_columns, column_major, packed))
+    return data, scales
 
 
 @operation(
-    "cast_to_fp8_and_transpose",
-    label="cast_to_fp8_and_transpose",
-    fake=lambda x, *options: _empty(x, _two_ways(x.shape, *options)[1]),
+    "cast_to_fp8_and_transpose", label="cast_to_fp8_and_transpose", fake=partial(_fake, _two_ways), ranges=no_range
 )
 def _cast_and_transpose(
     call: Call, x: Tensor, use_ue8m0: bool, square_blocks: bool, always_pad: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _run(call, x, _two_ways, (use_ue8m0, square_blocks, always_pad))  # type: ignore[return-value]
+    data, scales, data_t, scales_t = _run(call, x, *_two_ways(x, use_ue8m0, square_blocks, always_pad))
+    return data, scales, data_t, scales_t
 
 
-def _run(call: Call, x: Tensor, ways: _Ways, options: tuple[object, ...]) -> tuple[Tensor, ...]:
-    blocks, layouts, key, steps, numbers = _geometry(x.shape, x.stride(), x.dtype, ways, options)
-    outputs, values = [], call.arguments
-    for name, shape, strides, dtype in layouts:
-        outputs.append(output := x.new_empty_strided(shape, strides, dtype=dtype))
-        values[name] = output.data_ptr()
-    if steps is None or call.gpu_limits is None:
-        _run_reference(call, x, blocks, outputs)
-    else:
-        values |= numbers
-        call.run_by_key(key, steps)
-    return tuple(outputs)
-
-
-@lru_cache(maxsize=1024)
-def _geometry(
-    shape: torch.Size, strides: tuple[int, int], dtype: torch.dtype, ways: _Ways, options: tuple[object, ...]
-) -> tuple[Blocks, list[_Layout], Hashable, Callable[[], list[Launch]] | None, dict[str, int]]:
-    """The outputs; the plan's key, its steps if a kernel has such blocks, and the sizes that it takes at launch."""
-    blocks, layouts = ways(shape, *options)
+def _run(call: Call, x: Tensor, blocks: Blocks, results: list[Result]) -> Sequence[Tensor]:
+    if not call.on_gpu or max(blocks[:2]) not in BLOCK_LENGTHS:
+        _run_reference(call, x, blocks, outputs := [result.empty(x) for result in results])
+        return outputs
     # One plan serves any length of the outer axis, which is the one that counts tokens.
+    shape, strides = x.shape, x.stride()
     outer = 1 if strides[0] == 1 and strides[1] != 1 else 0
-    key = dtype, outer, shape[1 - outer], strides[1 - outer], blocks, len(layouts)
     numbers = {"lines": shape[outer], "line_stride": strides[outer]}
-    for name, _, (row_stride, column_stride), _ in layouts:
-        numbers |= {sys.intern(f"{name}.rows"): row_stride, sys.intern(f"{name}.columns"): column_stride}
-    return blocks, layouts, key, partial(_steps, *key) if max(blocks[:2]) in BLOCK_LENGTHS else None, numbers
+    for result in results:
+        numbers |= zip(_stride_names(result), result.strides, strict=True)
+
+    def steps() -> list[Launch]:
+        sizes, pitches = (Arg("lines"), shape[1 - outer]), (Arg("line_stride"), strides[1 - outer])
+        source = View(Arg("x"), dtype_name(x.dtype), *((sizes[::-1], pitches[::-1]) if outer else (sizes, pitches)))
+        views = [View(Arg(it.name), dtype_name(it.dtype), (), (*map(Arg, _stride_names(it)),)) for it in results]
+        return [kernels.launch(source, blocks, *zip(views[::2], views[1::2], strict=True))]
+
+    key = x.dtype, outer, shape[1 - outer], strides[1 - outer], blocks
+    return call.run_returning(ReturningPlan(call.plan_by_key(key, steps), results, numbers))
 
 
-def _steps(dtype: torch.dtype, outer: int, size: int, stride: int, blocks: Blocks, outputs: int) -> list[Launch]:
-    order = -1 if outer else 1
-    x = View(Arg("x"), dtype_name(dtype), (Arg("lines"), size)[::order], (Arg("line_stride"), stride)[::order])
-    views = [View(Arg(name), "uint8", (), (Arg(f"{name}.rows"), Arg(f"{name}.columns"))) for name in _OUTPUTS]
-    return [kernels.launch(x, blocks, (views[0], views[1]), (views[2], views[3]) if outputs == 4 else None)]
+def _stride_names(result: Result) -> tuple[str, str]:
+    return sys.intern(f"{result.name}.stride(0)"), sys.intern(f"{result.name}.stride(1)")
 
 
 def _run_reference(call: Call, x: Tensor, blocks: Blocks, outputs: list[Tensor]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Hashable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,9 +15,11 @@ from deep_gemm.configs.launch import Arg, Launch, Scratch, Size, Step, TensorMap
 from deep_gemm.errors import InputError
 from deep_gemm.jit.spec import KernelSpec
 
+T = TypeVar("T")
+
 MAX_PLANS = 8192
 
-cache: dict[Hashable, Plan] = {}  # Of all operations. Its keys hold every setting, so no plan goes stale.
+cache: dict[Hashable, Any] = {}  # The plans of all operations. Keys hold every setting, so none goes stale.
 _kernels: dict[KernelSpec, _C.Kernel] = {}
 
 # For each kind of scalar: how to pack a constant, and how to have it filled in at launch.
@@ -40,7 +42,7 @@ def make_plan(steps: Iterable[Step], device: int, pdl: bool) -> Plan:
     return Plan(launches, [*slots.indices][len(sizes) :], sizes, allocate)
 
 
-def remember(key: Hashable, plan: Plan) -> Plan:
+def remember(key: Hashable, plan: T) -> T:
     """Caches a plan. Shapes may change without end, and plans are cheap to make again, so a full cache starts anew."""
     if len(cache) >= MAX_PLANS:
         cache.clear()

@@ -34,14 +34,22 @@ def launches(call):
     """
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         call()
-        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-        status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
-        _driver("cuStreamGetCaptureInfo_v3", stream, ctypes.byref(status), None, ctypes.byref(graph), None, None, None)
-        _driver("cuGraphGetNodes", graph, None, ctypes.byref(count))
+        graph, count = _graph_under_capture(), ctypes.c_size_t()
+        driver("cuGraphGetNodes", graph, None, ctypes.byref(count))
         nodes = (ctypes.c_void_p * count.value)()
         if count.value:
-            _driver("cuGraphGetNodes", graph, nodes, ctypes.byref(count))
+            driver("cuGraphGetNodes", graph, nodes, ctypes.byref(count))
         return [_thread_blocks(ctypes.c_void_p(node)) for node in nodes]
+
+
+def programmatic_edges(call):
+    """For each edge of the call's graph, whether the later kernel may start before the earlier one has ended."""
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        call()
+        graph, count = _graph_under_capture(), ctypes.c_size_t(64)
+        sources, targets, data = (ctypes.c_void_p * 64)(), (ctypes.c_void_p * 64)(), (ctypes.c_uint8 * 8 * 64)()
+        driver("cuGraphGetEdges_v2", graph, sources, targets, data, ctypes.byref(count))
+        return [edge[2] != 0 for edge in data[: count.value]]  # The `type` of a CUgraphEdgeData.
 
 
 def allocations(call):
@@ -56,15 +64,21 @@ def stall():
     torch.cuda._sleep(3_000_000)
 
 
+def _graph_under_capture():
+    stream, status, graph = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), ctypes.c_int(), ctypes.c_void_p()
+    driver("cuStreamGetCaptureInfo_v3", stream, ctypes.byref(status), None, ctypes.byref(graph), None, None, None)
+    return graph
+
+
 def _thread_blocks(node):
     kind, params = ctypes.c_int(), _KernelNodeParams()
-    _driver("cuGraphNodeGetType", node, ctypes.byref(kind))
+    driver("cuGraphNodeGetType", node, ctypes.byref(kind))
     if kind.value != _KERNEL_NODE:
         return None
-    _driver("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(params))
+    driver("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(params))
     return params.grid[0] * params.grid[1] * params.grid[2]
 
 
-def _driver(name, *arguments):
+def driver(name, *arguments):
     status = getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments)
     assert status == 0, f"{name} returned CUDA error {status}"

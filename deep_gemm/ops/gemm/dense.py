@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from deep_gemm.ops.call import Call, most_rows
+from deep_gemm.ops.call import Call, most_rows, range_of_m
 from deep_gemm.ops.checks import FLOAT_DTYPES
 from deep_gemm.ops.gemm import operands, planning
 from deep_gemm.ops.gemm.operands import Epilogue, Pair, Recipe, alpha_of, bf16, blocks_of, fp8, transposed, weights
-from deep_gemm.ops.operation import operation
+from deep_gemm.ops.operation import Operation
 from deep_gemm.reference import dense as reference
 
 RECIPES = operands.BLOCK_SCALES, operands.ROW_SCALES, operands.FINE_SCALES
@@ -172,14 +174,14 @@ def bf16_gemm_tt(
     gemm(*transposed(op, "a", bf16(a)), *bf16(b), d, c, bias, alpha_of(op, alpha, epilogue), (), 2, op)
 
 
-@operation(
-    "gemm",
-    writes=("d",),
-    ranges=lambda values: most_rows(values["m"]),
-    rows={"a": -2, "scale_a": -2, "d": -2, "c": -2},
-    any_strides={"scale_a": (-3, -2, -1)},
-)
-def gemm(
+def product(a: Pair, b: Pair, dtype: torch.dtype, recipe: Recipe, bias: Tensor | None = None) -> Tensor:
+    """`fp8_gemm_nt` into a new tensor, which compile mode therefore may not leave empty."""
+    op, d = "fp8_gemm_nt", a[0].new_empty((a[0].shape[0], b[0].shape[0]), dtype=dtype)
+    _product(*fp8(op, "a", a), *weights(op, "b", b), d, None, bias, 1.0, blocks_of(op, recipe), 2, op)
+    return d
+
+
+def _multiply(
     call: Call,
     a: Tensor,
     scale_a: Tensor | None,
@@ -211,3 +213,14 @@ def gemm(
         return
     rows = most_rows(a.shape[-2])
     planning.run(call, formats, planning.linear_output(call), lambda it: planning.choose_dense(it, rows, call.limits))
+
+
+_operation = partial(
+    Operation,
+    _multiply,
+    writes=("d",),
+    ranges=range_of_m,
+    rows={"a": -2, "scale_a": -2, "d": -2, "c": -2},
+    any_strides={"scale_a": (-3, -2, -1)},
+)
+gemm, _product = _operation("gemm"), _operation("product", always_computes=True)

@@ -18,7 +18,7 @@ from deep_gemm.configs.launch import Arg, Launch
 from deep_gemm.configs.problem import Problem
 from deep_gemm.errors import InputError
 from deep_gemm.ops import arguments
-from deep_gemm.ops.call import Call, most_rows, view_of
+from deep_gemm.ops.call import Call, most_rows, range_of_m, view_of
 from deep_gemm.ops.gemm import dense, operands, planning
 from deep_gemm.ops.gemm.operands import Epilogue, Pair, Recipe, alpha_of, bf16, blocks_of, fp8, weights
 from deep_gemm.ops.operation import operation
@@ -147,7 +147,7 @@ def _sum_over_batch(call: Call, a: Tensor, b: Tensor, d: Tensor, c: Tensor | Non
 @operation(
     "gemm_skip_head_mid",
     writes=("d",),
-    ranges=lambda values: most_rows(values["m"]),
+    ranges=range_of_m,
     rows={"a": -2, "scale_a": -2, "d": -2},
     any_strides={"scale_a": (-2, -1)},
 )
