@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import deep_gemm
 from deep_gemm import jit
-from deep_gemm.configs import moe as kernels
+from deep_gemm.configs import experts as kernels
 from deep_gemm.ops import moe
 from deep_gemm.ops.gemm.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.ops.moe import fp8_moe
