@@ -29,6 +29,7 @@ from deep_gemm.compat.mega_moe import fp8_mega_moe, mega_moe_pre_dispatch_sm90
 from deep_gemm.compat.settings import get_tc_util, set_block_size_multiple_of, set_ignore_compile_dims, set_tc_util
 from deep_gemm.errors import InputError, JitError
 from deep_gemm.jit import JitWarning
+from deep_gemm.mxfp4 import Mxfp4Weight, prepare_mxfp4
 from deep_gemm.ops.gemm.dense import (
     bf16_gemm_nn,
     bf16_gemm_nt,
@@ -135,6 +136,8 @@ __all__ = [
     "fp8_paged_mqa_logits",
     "tf32_hc_prenorm_gemm",
     # Casts and layouts
+    "Mxfp4Weight",
+    "prepare_mxfp4",
     "align",
     "ceil_div",
     "cast_back_from_fp4",
