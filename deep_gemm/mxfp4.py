@@ -130,9 +130,9 @@ class Mxfp4Weight:
 def prepare_mxfp4(codes: Tensor, scales: Tensor, *, out: Mxfp4Weight | None = None) -> Mxfp4Weight:
     """Repacks a checkpoint's MXFP4 weight, so that it can be `b` of an FP8 GEMM or a weight of `fp8_moe`.
 
-    `codes` is `[..., N, K / 2]` or `[..., N, K / 32, 16]`: two E2M1 codes a byte, the first in the low bits. `scales` is
-    `[..., N, K / 32]`: E8M0, its bytes, or FP32 powers of two. A NaN scale, or an FP32 one that E8M0 cannot hold, makes
-    its row NaN. `out` is overwritten in place; it may be part of a larger weight, as `w[expert]` is.
+    `codes` is `[..., N, K / 2]` or `[..., N, K / 32, 16]`: two E2M1 codes a byte, the first in the low bits. `scales`
+    is `[..., N, K / 32]`: E8M0, its bytes, or FP32 powers of two. A NaN scale, or an FP32 one that E8M0 cannot hold,
+    makes its row NaN. `out` is overwritten in place; it may be part of a larger weight, as `w[expert]` is.
     """
     check = Checker("prepare_mxfp4")
     for name, x, dtypes in ("codes", codes, _CODE_DTYPES), ("scales", scales, _SCALE_DTYPES):

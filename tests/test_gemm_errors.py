@@ -106,15 +106,9 @@ def test_operand_without_its_scales(device, name):
 
 
 @pytest.mark.parametrize("family", ["many_rows", "row_ids", "masked"])
-def test_fp4_data_is_refused(device, family):
-    changes = {"b": lambda b: bits(b)[..., ::2].contiguous()}
-    assert_mentions(refusal(FAMILIES[family](device), NotImplementedError, changes), "FP4")
-
-
-def test_fp4_data_is_refused_under_its_usual_recipe(device):
-    changes = {"b": lambda b: bits(b)[:, ::2].contiguous(), "scale_b": lambda s: s.new_ones(264, 16)}
-    message = refusal(Dense(device, 40, 264, 512), NotImplementedError, changes, recipe_a=(1, 128), recipe_b=(1, 32))
-    assert_mentions(message, "FP4")
+def test_fp4_activations_are_refused(device, family):
+    changes = {"a": lambda a: bits(a)[..., ::2].contiguous()}
+    assert_mentions(refusal(FAMILIES[family](device), NotImplementedError, changes), "`a`", "FP4")
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from deep_gemm.configs.tactic import ClusterShape
 from deep_gemm.runtime import plan
 from tests.support.cases import Contiguous, Dense, KGrouped, Masked
 from tests.support.settings import sm_budget
+from tests.support.tensors import align
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +37,8 @@ def force(monkeypatch):
 def dense_case(config, m, n, k, **options):
     """A case whose operands are of the config's format."""
     formats = config.formats
+    if formats.packed:
+        return Dense("cuda", m, n, align(k, 32), **options).in_mxfp4()
     if formats.scaled:
         return Dense("cuda", m, n, k, block_n=formats.b.block_rows, block_k=formats.b.block_k, **options)
     layouts = {name: "column_aligned" for name in "ab" if getattr(formats, name).transposed}
@@ -66,7 +69,7 @@ def test_standard(config, force):
     in_16_bits = config.epilogue == STAGED_16
     extras = {"dtype": torch.float16, "alpha": 0.5} if in_16_bits else {"dtype": torch.float32, "c": "in_place"}
     aligned = {"scale_a": "column_aligned", "scale_b": "column_aligned"} if config.formats.scaled else {}
-    for cluster in PAIRS:
+    for cluster in (pair for pair in PAIRS if pair.m == 1 or not config.formats.packed):  # No pair shares MXFP4.
         force(dense, "choose", lambda problem, cluster=cluster: tactic.persistent(problem, config, cluster))
         with sm_budget(4):  # So that each CTA takes several tiles.
             dense_case(config, m, n, 5008, values="integer").lay_out(**aligned).run()
@@ -101,15 +104,19 @@ def test_ctas_without_a_tile_write_nothing(config, force):
 )
 def test_m_grouped(config, force):
     n, sizes = 391 if config.epilogue == STAGED_32 else 392, [1, 0, 64, 65, 130, 700, 200, 17]
-    operands = config.formats.a.name
+    operands, k_multiple = config.formats.a.name, 32 if config.formats.packed else 1
     weights = {"b": "column_aligned"} if config.formats.b.transposed else {}
     scales = {"scale_a": "column_aligned"} if operands == "fp8" else {}
     for multicast in (False,) if config.row_loader else (False, True):
         chosen = grouped.m_grouped_tactic(config, 6, multicast, False)
         force(grouped, "choose_m_grouped", lambda *_, chosen=chosen: chosen)
-        for form in ("row_ids", "ragged"):
-            Contiguous("cuda", form, sizes, n, 1552, operands=operands).lay_out(**weights, **scales).run()
-        Masked("cuda", sizes, 702, n, 144, operands=operands).lay_out(**weights).run()
+        cases = [
+            Contiguous("cuda", form, sizes, n, align(1552, k_multiple), operands=operands).lay_out(**weights, **scales)
+            for form in ("row_ids", "ragged")
+        ]
+        cases.append(Masked("cuda", sizes, 702, n, align(144, k_multiple), operands=operands).lay_out(**weights))
+        for case in cases:
+            (case.in_mxfp4() if config.formats.packed else case).run()
 
 
 @named(grouped.K_GROUPED)

@@ -89,7 +89,7 @@ class Call:
         key = self.operation, self.device, self.gpu_limits, key
         return plan.cache.get(key) or plan.remember(key, plan.make_plan(steps(), self.device, self.limits.pdl))
 
-    def again(self, **copies: Tensor) -> None:
+    def again(self, **copies: Tensor | str) -> None:
         """Does the work of this call with copies in place of some inputs."""
         self.operation(*(copies.get(name, value) for name, value in zip(self.roles, self.args, strict=True)))
 

@@ -14,7 +14,7 @@ from deep_gemm.reference.moe import Weight
 def check(call: Call, name: str, gated: bool = False) -> tuple[int, int, int]:
     """Checks a weight on its own, and returns its experts, N and K."""
     operands.check_operand(call, name, 3)
-    experts, n, k = call[name].shape
+    experts, n, k = operands.shape_of(call, name)
     if not _has_row_scales(call, name):
         operands.check_scales(call, name, BLOCK, BLOCK, gated, also=(experts, n, 1))
     return experts, n, k
@@ -23,14 +23,14 @@ def check(call: Call, name: str, gated: bool = False) -> tuple[int, int, int]:
 def for_kernels(call: Call, name: str) -> tuple[Operand, list[Step]]:
     """With the steps that must come before a GEMM reads it."""
     operand, copy = planning.operand(call, name, FP8.b)
-    if _has_row_scales(call, name):
+    if operand.scales is not None and _has_row_scales(call, name):
         operand = operand._replace(scales=None, row_scales=operand.scales)
     return operand, copy
 
 
 def for_reference(call: Call, name: str) -> Weight:
-    return Weight(call[name], call[f"scale_{name}"], 1 if _has_row_scales(call, name) else BLOCK)
+    return Weight(*operands.for_reference(call, name), 1 if _has_row_scales(call, name) else BLOCK)
 
 
 def _has_row_scales(call: Call, name: str) -> bool:
-    return bool(call[f"scale_{name}"].shape == (*call[name].shape[:2], 1))
+    return bool(call[f"scale_{name}"].shape == (*operands.shape_of(call, name)[:2], 1))

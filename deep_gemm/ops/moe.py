@@ -19,7 +19,7 @@ from deep_gemm.ops.activations import SIZE_MULTIPLE
 from deep_gemm.ops.call import Call, most_rows
 from deep_gemm.ops.checks import FLOAT_DTYPES, MAX_SIZE, TMA_ALIGNMENT, Checker
 from deep_gemm.ops.gemm import planning
-from deep_gemm.ops.gemm.operands import Pair, weights
+from deep_gemm.ops.gemm.operands import Weights, weights
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import moe as reference
 
@@ -32,8 +32,8 @@ _OWN_PLANS = 4  # Up to here every token adds so much work that each count has i
 
 def fp8_moe(
     x: Tensor,
-    w_gate_up: Pair,
-    w_down: Pair,
+    w_gate_up: Weights,
+    w_down: Weights,
     topk_ids: Tensor,
     topk_weights: Tensor,
     *,
@@ -49,7 +49,8 @@ def fp8_moe(
     """Sends each token of `x`, BF16 or FP16 `[tokens, hidden]`, through its experts, and returns their weighted sum.
 
     `w_gate_up` is `[experts, 2 * inner, hidden]`, gate rows first, and `w_down` is `[experts, hidden, inner]`, each a
-    pair of FP8 data and its scales: for blocks of 128x128, or `[experts, N, 1]`. Biases are `[experts, N]`.
+    pair of FP8 data and its scales: for blocks of 128x128, or `[experts, N, 1]`. Either may instead be a result of
+    `prepare_mxfp4`. Biases are `[experts, N]`.
 
     The weights belong to the experts from `first_expert` on, unless `expert_map` gives each id's place among them. Any
     other id in `topk_ids` `[tokens, top_k]`, such as -1, is skipped. `total_experts`, the number that the router

@@ -13,6 +13,7 @@ import torch
 
 import deep_gemm
 from tests.support.checks import Expected, assert_guards_intact, assert_matches, product
+from tests.support.mxfp4 import checkpoint, decoded
 from tests.support.settings import group_alignment
 from tests.support.tensors import Source, align, bits, blank, ceil_div, laid_out
 
@@ -33,7 +34,7 @@ def transposed(x):
 class Case:
     """Subclasses set `a`, `scale_a`, `b`, `scale_b` and `d`, and define `launch` and `expected`."""
 
-    addend = bias = routing = None
+    addend = bias = routing = prepared = None
     in_place = False
 
     def __init__(self, device, values, seed, operands="fp8"):
@@ -45,7 +46,7 @@ class Case:
 
     @property
     def rhs(self):
-        return operand(self.b, self.scale_b)
+        return operand(self.b, self.scale_b) if self.prepared is None else self.prepared
 
     @property
     def c(self):
@@ -66,6 +67,14 @@ class Case:
         """Move the named tensors into the given layouts."""
         for name, layout in layouts.items():
             setattr(self, name, laid_out(getattr(self, name), layout))
+        return self
+
+    def in_mxfp4(self):
+        """Replaces the weights. The call gets `prepared`, and `b` holds the same values."""
+        exponents = (126, 128) if self.source.kind == "integer" else (124, 127)
+        self.checkpoint = checkpoint(self.b.device, *self.b.shape, exponents=exponents)
+        self.prepared = deep_gemm.prepare_mxfp4(*self.checkpoint)
+        self.b, self.scale_b = decoded(*self.checkpoint).float(), torch.ones_like(self.scale_b)
         return self
 
     def reset(self):

@@ -8,10 +8,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from deep_gemm.compat import fp4
+from deep_gemm.mxfp4 import Mxfp4Weight
 from deep_gemm.ops.call import Call, most_rows, range_of_m
 from deep_gemm.ops.checks import FLOAT_DTYPES
 from deep_gemm.ops.gemm import operands, planning
-from deep_gemm.ops.gemm.operands import Epilogue, Pair, Recipe, alpha_of, bf16, blocks_of, fp8, transposed, weights
+from deep_gemm.ops.gemm.operands import (
+    Epilogue,
+    Pair,
+    Recipe,
+    Weights,
+    alpha_of,
+    bf16,
+    blocks_of,
+    fp8,
+    transposed,
+    weights,
+)
 from deep_gemm.ops.operation import Operation
 from deep_gemm.reference import dense as reference
 
@@ -20,7 +33,7 @@ RECIPES = operands.BLOCK_SCALES, operands.ROW_SCALES, operands.FINE_SCALES
 
 def fp8_gemm_nt(
     a: Pair,
-    b: Pair,
+    b: Weights,
     d: Tensor,
     c: Tensor | None = None,
     recipe: Recipe = None,
@@ -38,7 +51,7 @@ def fp8_gemm_nt(
     `a` is `[M, K]` and `b` is `[N, K]`, each a pair of E4M3 data and scales in FP32, BF16, FP16 or E8M0. `recipe` gives
     the rows of `a`, rows of `b` and length of K that share a scale: `(1, 128, 128)`, `(1, 1, 128)` or `(1, 32, 32)`.
     Without it, the shape of the scales of `b` selects one of the first two. `c` may be `d` itself, and `bias` is `[N]`.
-    `compiled_dims` and `disable_ue8m0_cast` have no effect.
+    `b` may also be a result of `prepare_mxfp4`. `compiled_dims` and `disable_ue8m0_cast` have no effect.
     """
     op = "fp8_gemm_nt"
     alpha, blocks = alpha_of(op, alpha, epilogue), blocks_of(op, recipe, recipe_a, recipe_b)
@@ -63,7 +76,7 @@ def fp8_gemm_nn(
     """`fp8_gemm_nt` for `b` of shape `[K, N]`. Scales transpose with their data."""
     op = "fp8_gemm_nn"
     alpha, blocks = alpha_of(op, alpha, epilogue), blocks_of(op, recipe, recipe_a, recipe_b)
-    gemm(*fp8(op, "a", a), *transposed(op, "b", weights(op, "b", b)), d, c, bias, alpha, blocks, 2, op)
+    gemm(*fp8(op, "a", a), *transposed(op, "b", fp8(op, "b", b)), d, c, bias, alpha, blocks, 2, op)
 
 
 def fp8_gemm_tn(
@@ -84,13 +97,13 @@ def fp8_gemm_tn(
     """`fp8_gemm_nt` for `a` of shape `[K, M]` and `b` of shape `[K, N]`. Scales transpose with their data."""
     op = "fp8_gemm_tn"
     alpha, blocks = alpha_of(op, alpha, epilogue), blocks_of(op, recipe, recipe_a, recipe_b)
-    lhs, rhs = transposed(op, "a", fp8(op, "a", a)), transposed(op, "b", weights(op, "b", b))
+    lhs, rhs = transposed(op, "a", fp8(op, "a", a)), transposed(op, "b", fp8(op, "b", b))
     gemm(*lhs, *rhs, d, c, bias, alpha, blocks, 2, op)
 
 
 def fp8_gemm_tt(
     a: Pair,
-    b: Pair,
+    b: Weights,
     d: Tensor,
     c: Tensor | None = None,
     recipe: Recipe = None,
@@ -174,9 +187,10 @@ def bf16_gemm_tt(
     gemm(*transposed(op, "a", bf16(a)), *bf16(b), d, c, bias, alpha_of(op, alpha, epilogue), (), 2, op)
 
 
-def product(a: Pair, b: Pair, dtype: torch.dtype, recipe: Recipe, bias: Tensor | None = None) -> Tensor:
+def product(a: Pair, b: Weights, dtype: torch.dtype, recipe: Recipe, bias: Tensor | None = None) -> Tensor:
     """`fp8_gemm_nt` into a new tensor, which compile mode therefore may not leave empty."""
-    op, d = "fp8_gemm_nt", a[0].new_empty((a[0].shape[0], b[0].shape[0]), dtype=dtype)
+    n = b.shape[0] if isinstance(b, Mxfp4Weight) else b[0].shape[0]
+    op, d = "fp8_gemm_nt", a[0].new_empty((a[0].shape[0], n), dtype=dtype)
     _product(*fp8(op, "a", a), *weights(op, "b", b), d, None, bias, 1.0, blocks_of(op, recipe), 2, op)
     return d
 
@@ -198,17 +212,21 @@ def _multiply(
     op: str,
 ) -> None:
     """`dims` is 2 for one product, or 3 for a batch of them."""
+    if dims == 2 and (replaced := fp4.replacements(call, dims)):
+        return call.again(**replaced)
     formats = operands.check_operands(call, dims, dims, *RECIPES)
-    call.check.output(d, (*a.shape[:-1], b.shape[-2]), c)
+    n = operands.shape_of(call, "b")[-2]
+    call.check.output(d, (*a.shape[:-1], n), c)
     if bias is not None:
         call.check.tensor("bias", bias, FLOAT_DTYPES, 1)
-        call.check.shape("bias", bias, (b.shape[-2],), "the columns of `d` need")
+        call.check.shape("bias", bias, (n,), "the columns of `d` need")
     if d.numel() == 0:
         return
     if not call.on_gpu:
+        b, scale_b = operands.for_reference(call, "b")
         for index in range(len(d)) if dims == 3 else [...]:
             scales_a, scales_b, addend = (reference.part(x, index) for x in (scale_a, scale_b, c))
-            blocks_b = formats.b.block_rows, formats.b.block_k
+            blocks_b = 1 if formats.packed else formats.b.block_rows, formats.b.block_k
             reference.gemm(a[index], scales_a, b[index], scales_b, d[index], addend, alpha, bias, *blocks_b)
         return
     rows = most_rows(a.shape[-2])

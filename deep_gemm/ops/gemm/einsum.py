@@ -20,7 +20,7 @@ from deep_gemm.errors import InputError
 from deep_gemm.ops import arguments
 from deep_gemm.ops.call import Call, most_rows, range_of_m, view_of
 from deep_gemm.ops.gemm import dense, operands, planning
-from deep_gemm.ops.gemm.operands import Epilogue, Pair, Recipe, alpha_of, bf16, blocks_of, fp8, weights
+from deep_gemm.ops.gemm.operands import Epilogue, Pair, Recipe, alpha_of, bf16, blocks_of, fp8
 from deep_gemm.ops.operation import operation
 
 # The order of each tensor's axes in a batch of `d = a @ b.mT`.
@@ -66,7 +66,7 @@ def fp8_einsum(
     if isinstance(d, (tuple, list)):
         raise NotImplementedError(f"{op}: `d` is a pair, but an FP8 output with packed UE8M0 scales needs Blackwell")
     _check_expression(op, expr, *_PER_HEAD)
-    _per_head(op, expr, fp8(op, "a", a), weights(op, "b", b), d, c, blocks_of(op, recipe), epilogue)
+    _per_head(op, expr, fp8(op, "a", a), fp8(op, "b", b), d, c, blocks_of(op, recipe), epilogue)
 
 
 def fp8_gemm_nt_skip_head_mid(
@@ -81,7 +81,7 @@ def fp8_gemm_nt_skip_head_mid(
     """`fp8_gemm_nt` into heads of `left + mid + right` columns, whose `mid` columns stay untouched."""
     op = "fp8_gemm_nt_skip_head_mid"
     splits = arguments.integers(op, "head_splits", head_splits, 3)
-    _skip_head_mid(*fp8(op, "a", a), *weights(op, "b", b), d, splits, blocks_of(op, recipe), op)
+    _skip_head_mid(*fp8(op, "a", a), *fp8(op, "b", b), d, splits, blocks_of(op, recipe), op)
 
 
 def _check_expression(op: str, expr: str, *known: str) -> None:

@@ -14,6 +14,7 @@ from deep_gemm.ops.gemm.operands import (
     Operand,
     Pair,
     Recipe,
+    Weights,
     alpha_of,
     bf16,
     blocks_of,
@@ -25,7 +26,7 @@ from deep_gemm.ops.gemm.operands import (
 
 def m_grouped_fp8_gemm_nt_contiguous(
     a: Pair,
-    b: Pair,
+    b: Weights,
     d: Tensor,
     grouped_layout: Tensor,
     recipe: Recipe = None,
@@ -66,12 +67,12 @@ def m_grouped_fp8_gemm_nn_contiguous(
 ) -> None:
     """`m_grouped_fp8_gemm_nt_contiguous` for `b` of shape `[G, K, N]`."""
     op = "m_grouped_fp8_gemm_nn_contiguous"
-    lhs, rhs = fp8(op, "a", a), transposed(op, "b", weights(op, "b", b))
+    lhs, rhs = fp8(op, "a", a), transposed(op, "b", fp8(op, "b", b))
     blocks = blocks_of(op, recipe, recipe_a, recipe_b)
     _contiguous(op, lhs, rhs, d, grouped_layout, use_psum_layout, ensure_zero_padding, None, blocks, epilogue)
 
 
-def m_grouped_fp8_gemm_nt_ragged(a: Pair, b: Pair, d: Tensor, offsets: Tensor) -> None:
+def m_grouped_fp8_gemm_nt_ragged(a: Pair, b: Weights, d: Tensor, offsets: Tensor) -> None:
     """The contiguous GEMM with no alignment or padding: `offsets[g]` is the row at which group g ends.
 
     Rows of `d` from the last offset on stay untouched.
@@ -82,7 +83,7 @@ def m_grouped_fp8_gemm_nt_ragged(a: Pair, b: Pair, d: Tensor, offsets: Tensor) -
 
 def m_grouped_fp8_gemm_nt_masked(
     a: Pair,
-    b: Pair,
+    b: Weights,
     d: Tensor,
     masked_m: Tensor,
     expected_m: int,

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.formats import BF16, E4M3, Formats
+from deep_gemm.configs.formats import BF16, E4M3, MXFP4, Formats
 from deep_gemm.epilogue import Alpha, Identity
 from deep_gemm.errors import InputError
-from deep_gemm.ops import arguments
+from deep_gemm.mxfp4 import Mxfp4Weight
+from deep_gemm.ops import arguments, mxfp4
 from deep_gemm.ops.call import Call
 from deep_gemm.ops.checks import SCALE_DTYPES, Checker
+from deep_gemm.reference.mxfp4 import expand
 
 Pair = Sequence[Tensor]  # FP8 data and its scales.
+Weights = Pair | Mxfp4Weight
 Operand = tuple[Tensor, Tensor | None, str]  # As an operation takes it: data, scales and the name of a format.
 Recipe = Sequence[int] | None
 Epilogue = Identity | Alpha | None
@@ -27,11 +31,13 @@ def fp8(op: str, name: str, pair: Pair) -> tuple[Tensor, Tensor, str]:
     if isinstance(pair, (tuple, list)) and len(pair) == 2 and pair[1] is not None:
         return pair[0], pair[1], "e4m3"
     kinds = f"({', '.join(type(x).__name__ for x in pair)})" if isinstance(pair, (tuple, list)) else type(pair).__name__
-    raise TypeError(f"{op}: `{name}` is {kinds}, but must be a (data, scales) pair of tensors")
+    advice = ". MXFP4 can only be the weights of an `nt` GEMM or of `fp8_moe`" if isinstance(pair, Mxfp4Weight) else ""
+    raise TypeError(f"{op}: `{name}` is {kinds}, but must be a (data, scales) pair of tensors{advice}")
 
 
-# Every function that multiplies FP8 activations by weights takes them through this name.
-weights = fp8
+def weights(op: str, name: str, b: Weights) -> tuple[Tensor, Tensor, str]:
+    """For the functions that take prepared weights too."""
+    return b._operand if isinstance(b, Mxfp4Weight) else fp8(op, name, b)
 
 
 def bf16(x: Tensor) -> Operand:
@@ -83,12 +89,17 @@ def check_operands(
     check, a, b, scale_b = call.check, call["a"], call["b"], call["scale_b"]
     check_operand(call, "a", a_dims)
     check_operand(call, "b", b_dims)
-    if a.shape[-1] != b.shape[-1]:
-        raise check.fail(f"`b` has K = {b.shape[-1]}, but `a` has K = {a.shape[-1]}, and they must be equal")
+    if a.shape[-1] != (k := shape_of(call, "b")[-1]):
+        raise check.fail(f"`b` has K = {k}, but `a` has K = {a.shape[-1]}, and they must be equal")
     if a_dims == 3 and len(a) != len(b):
         raise check.fail(f"`a` has {len(a)} matrices, but `b` has {len(b)}, and they must be equal")
     if call["format_b"] == "bf16":
         return BF16
+    if is_prepared(call, "b"):  # It knows its own blocks, so the recipe may name those that it was made from.
+        if (blocks := tuple(call["blocks"] or ())) and blocks != (1, 128, 1, 32):
+            check_recipe(check, blocks, BLOCK_SCALES, (BLOCK_SCALES, ROW_SCALES))
+        check_scales(call, "a", MXFP4.a.block_rows, MXFP4.a.block_k)
+        return MXFP4
     by_rows = ROW_SCALES in recipes and 1 < scale_b.shape[-2] == b.shape[-2]
     formats = check_recipe(check, call["blocks"], ROW_SCALES if by_rows else recipes[0], recipes)
     check_scales(call, "a", formats.a.block_rows, formats.a.block_k)
@@ -101,12 +112,39 @@ def check_operand(call: Call, name: str, dims: int | None) -> None:
     data, scales = call[name], call[f"scale_{name}"]
     if call[f"format_{name}"] == "bf16":
         return call.check.tensor(name, data, (torch.bfloat16,), dims)
+    if is_prepared(call, name):
+        if len(shape := shape_of(call, name)) != dims:
+            raise call.check.fail(f"`{name}` has shape {shape}, but must have {dims} dimensions")
+        return mxfp4.check_prepared(call.check, name, data, scales, shape)
     if data.dtype == torch.int8:
-        raise NotImplementedError(f"{call.op}: `{name}` is packed FP4 (int8), which Hopper cannot multiply; use FP8")
+        advice = "pass what `prepare_mxfp4` makes of it" if name.startswith("w_") else "use FP8"
+        raise NotImplementedError(f"{call.op}: `{name}` is packed FP4 (int8), which it cannot take on Hopper; {advice}")
     if scales.dtype == torch.int32:
         raise NotImplementedError(f"{call.op}: the scales of `{name}` are packed UE8M0 (int32); use FP32")
     call.check.tensor(name, data, (torch.float8_e4m3fn,), dims)
     call.check.tensor(f"scale_{name}", scales, SCALE_DTYPES, dims or 2)
+
+
+def is_prepared(call: Call, name: str) -> bool:
+    return mxfp4.k_of(call[f"format_{name}"]) > 0
+
+
+def shape_of(call: Call, name: str) -> tuple[int, ...]:
+    """That of the values which an operand stands for."""
+    k = mxfp4.k_of(call[f"format_{name}"])
+    return (*call[f"scale_{name}"].shape[:-1], k) if k else tuple(call[name].shape)
+
+
+def for_reference(call: Call, name: str) -> tuple[Tensor, Any]:
+    """An operand's data and scales. Prepared weights become FP8 in 1x128 blocks, with the same values."""
+    data, scales = call[name], call[f"scale_{name}"]
+    if not is_prepared(call, name):
+        return data, scales
+    *_, n, k = shape = shape_of(call, name)
+    expanded = data.new_empty(shape, dtype=torch.float8_e4m3fn)
+    for index in range(len(data)) if len(shape) == 3 else [...]:
+        expanded[index] = expand(data[index], n, k)
+    return expanded, scales.expand(*shape[:-1], ceil_div(k, MXFP4.b.block_k))
 
 
 def check_recipe(

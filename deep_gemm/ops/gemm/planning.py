@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deep_gemm import jit
 from deep_gemm.configs import catalog, dense, grouped, repack
-from deep_gemm.configs.formats import Bf16, Format, Formats
+from deep_gemm.configs.formats import Bf16, Format, Formats, Mxfp4
 from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, RowGroups, Store
 from deep_gemm.configs.launch import Arg, Limits, Step
 from deep_gemm.configs.problem import Problem
@@ -18,6 +18,7 @@ from deep_gemm.configs.tactic import Tactic
 from deep_gemm.jit import environment
 from deep_gemm.ops.call import Call
 from deep_gemm.ops.checks import TMA_ALIGNMENT
+from deep_gemm.ops.gemm import operands
 
 WARM_UP_ROWS = 16384  # Serving engines call every M up to this at start-up.
 
@@ -42,6 +43,9 @@ def run(
 def operand(call: Call, name: str, format: Format) -> tuple[Operand, list[Step]]:
     """An argument as the kernels read it, and the steps that first copy FP8 data which TMA cannot read in place."""
     data, scales = call.view(name), call.optional_view(f"scale_{name}")
+    if operands.is_prepared(call, name):
+        units = data._replace(shape=operands.shape_of(call, name), strides=(*data.strides[:-2], 1))
+        return Operand(Mxfp4(), units, None, scales), []
     if fits_tma(call[name]):
         return Operand(format, data, scales), []
     if isinstance(format, Bf16):

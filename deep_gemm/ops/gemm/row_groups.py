@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deep_gemm.compat import fp4
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.formats import Formats
 from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, RowGroups
@@ -81,9 +82,13 @@ def gemm(
     op: str,
 ) -> None:
     """`signal_columns` is the width of the tiles that `signal` counts."""
+    if replaced := fp4.replacements(call, 3):
+        return call.again(**replaced)
     formats = check_inputs(call, FORMS[form], operands.BLOCK_SCALES, operands.ROW_SCALES)
-    call.check.output(d, (*a.shape[:-1], b.shape[1]))
+    call.check.output(d, (*a.shape[:-1], operands.shape_of(call, "b")[1]))
     if signal is not None:
+        if formats.packed and signal_columns < 128:
+            raise call.check.fail("`max_block_n` is below 128, but must be at least that for MXFP4 weights")
         _check_signal(call, signal, len(a) * ceil_div(a.shape[1], WGMMA_M))
     if d.numel() == 0:
         return
@@ -125,7 +130,7 @@ def run(
 
 
 def run_reference(call: Call, form: Form, d: Tensor, zero_padding: bool = False, alpha: float = 1.0) -> None:
-    tensors = call["a"], call["scale_a"], call["b"], call["scale_b"], d, call[form.parameter]
+    tensors = call["a"], call["scale_a"], *operands.for_reference(call, "b"), d, call[form.parameter]
     if form.kind == LayoutKind.COUNTS:
         reference.masked(*tensors, alpha)
     elif form.kind == LayoutKind.ROW_IDS:

@@ -13,14 +13,14 @@ from deep_gemm.configs.params import BLOCK, LayoutKind
 from deep_gemm.ops import activations, arguments
 from deep_gemm.ops.call import Call, most_rows
 from deep_gemm.ops.gemm import operands, planning, row_groups
-from deep_gemm.ops.gemm.operands import BLOCK_SCALES, Pair, fp8, weights
+from deep_gemm.ops.gemm.operands import BLOCK_SCALES, Pair, Weights, fp8, weights
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import dense as dense_reference
 from deep_gemm.reference import m_grouped as grouped_reference
 from deep_gemm.reference.swiglu import halves, quantize_activation
 
 
-def fp8_gemm_nt_swiglu(a: Pair, b: Pair, d: Pair, *, activation: Activation = activations.DEFAULT) -> None:
+def fp8_gemm_nt_swiglu(a: Pair, b: Weights, d: Pair, *, activation: Activation = activations.DEFAULT) -> None:
     """Writes `activation(a @ gate.T, a @ up.T)` to `d` in 1x128 blocks of FP8, straight from the FP32 products.
 
     `b` is `[2 * inner, K]`, gate rows first, or `[inner, K]` if there is no gate. 32 divides `inner`, and gate and up
@@ -31,7 +31,7 @@ def fp8_gemm_nt_swiglu(a: Pair, b: Pair, d: Pair, *, activation: Activation = ac
 
 
 def m_grouped_fp8_gemm_nt_masked_swiglu(
-    a: Pair, b: Pair, d: Pair, masked_m: Tensor, expected_m: int, *, activation: Activation = activations.DEFAULT
+    a: Pair, b: Weights, d: Pair, masked_m: Tensor, expected_m: int, *, activation: Activation = activations.DEFAULT
 ) -> None:
     """`m_grouped_fp8_gemm_nt_masked` with the epilogue of `fp8_gemm_nt_swiglu`."""
     op = "m_grouped_fp8_gemm_nt_masked_swiglu"
@@ -39,14 +39,14 @@ def m_grouped_fp8_gemm_nt_masked_swiglu(
 
 
 def m_grouped_fp8_gemm_nt_ragged_swiglu(
-    a: Pair, b: Pair, d: Pair, offsets: Tensor, *, activation: Activation = activations.DEFAULT
+    a: Pair, b: Weights, d: Pair, offsets: Tensor, *, activation: Activation = activations.DEFAULT
 ) -> None:
     """`m_grouped_fp8_gemm_nt_ragged` with the epilogue of `fp8_gemm_nt_swiglu`."""
     _call("m_grouped_fp8_gemm_nt_ragged_swiglu", a, b, d, activation, "ragged", offsets, 0)
 
 
 def _call(
-    op: str, a: Pair, b: Pair, d: Pair, activation: Activation, form: str, layout: Tensor | None, expected_m: int
+    op: str, a: Pair, b: Weights, d: Pair, activation: Activation, form: str, layout: Tensor | None, expected_m: int
 ) -> None:
     constants = activations.pack(op, activation)
     _gemm(*fp8(op, "a", a), *weights(op, "b", b), *fp8(op, "d", d), layout, expected_m, constants, form, op)
@@ -85,7 +85,8 @@ def _gemm(
         if groups
         else operands.check_operands(call, 2, 2, BLOCK_SCALES, gated=constants.gated)
     )
-    _check_output(call, a, activations.check_inner(call.check, "b", b.shape[-2], constants.gated), d, scale_d)
+    inner = activations.check_inner(call.check, "b", operands.shape_of(call, "b")[-2], constants.gated)
+    _check_output(call, a, inner, d, scale_d)
     if d.numel() == 0:
         return
     if not call.on_gpu:
@@ -110,11 +111,12 @@ def _check_output(call: Call, a: Tensor, inner: int, d: Tensor, scale_d: Tensor)
 
 def _run_reference(call: Call, groups: row_groups.Form | None, d: Tensor, scale_d: Tensor) -> None:
     a, layout, constants = (call["a"], call["scale_a"]), call["layout"], activations.unpack(call["activation"])
-    product = d.new_zeros(*d.shape[:-1], call["b"].shape[-2], dtype=torch.float32)
+    (b, scale_b), block_n = operands.for_reference(call, "b"), 1 if operands.is_prepared(call, "b") else BLOCK
+    product = d.new_zeros(*d.shape[:-1], b.shape[-2], dtype=torch.float32)
     rows = torch.arange(d.shape[-2], device=d.device)
-    for half in halves(call["b"], call["scale_b"], product, constants.gated):
+    for half in halves(b, scale_b, product, constants.gated):
         if groups is None:
-            dense_reference.gemm(*a, *half)
+            dense_reference.gemm(*a, *half, block_n=block_n)
             live = rows >= 0
         elif groups.kind == LayoutKind.COUNTS:
             grouped_reference.masked(*a, *half, layout, 1.0)
