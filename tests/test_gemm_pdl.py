@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import deep_gemm
+from deep_gemm.runtime import device as runtime_device
 from tests.support.cases import FAMILIES, Masked
 from tests.support.checks import assert_same_bits
 from tests.support.gpu import captured, stall
@@ -83,14 +84,16 @@ def test_output_still_read_by_the_previous_kernel(family):
     case.check()
 
 
-def test_scratch_still_read_by_the_previous_call(family):
+def test_scratch_still_read_by_the_previous_call(family, monkeypatch):
     """Torch hands the second call the scratch memory that the first, slow on its two SMs, has only just freed."""
     first, second = FAMILIES[family]("cuda"), FAMILIES[family]("cuda")
     if second.routing is not None:
         second.route(second.sizes[::-1])
     bits(second.b).bitwise_xor_(torch.iinfo(bits(second.b).dtype).min)  # Flips the signs.
 
-    with pdl(True), sm_budget(2):
+    limits = runtime_device.limits  # A budget alone would turn PDL off.
+    monkeypatch.setattr(runtime_device, "limits", lambda *where: limits(*where)._replace(pdl=True))
+    with sm_budget(2):
         for case in (first, second):
             case.run()
             case.reset()
