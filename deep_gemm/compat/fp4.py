@@ -36,9 +36,7 @@ def replacements(call: Call, b_dims: int) -> dict[str, Any]:
         codes = _packed_along_k(call, b.view(torch.uint8), k := a.shape[-1])
         shape = *codes.shape[:-1], k
         if blocks[2:] not in ((), (1, GROUP), (1, BLOCK)):
-            raise call.check.fail(
-                f"`recipe` gives `b` blocks of {blocks[2]}x{blocks[3]}, but FP4 needs 1x32 or 1x128"
-            )
+            raise call.check.fail(f"`recipe` gives `b` blocks of {blocks[2]}x{blocks[3]}, but FP4 needs 1x32 or 1x128")
         fits_blocks = call["scale_b"].shape == _scales_shape(call["scale_b"], shape, BLOCK)
         block_k = blocks[3] if blocks else BLOCK if fits_blocks else GROUP
         scales = _scales(call, "scale_b", shape, block_k)
