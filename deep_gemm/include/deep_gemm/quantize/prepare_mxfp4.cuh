@@ -33,7 +33,7 @@ struct PrepareMxfp4 {
         const uint4* const codes = reinterpret_cast<const uint4*>(params.codes.at(batch, row));
         const uint8_t* const scales = params.scales.at(batch, row);
         const auto load = [&](int block) {
-            Group group{};
+            Group group{{}, params.float_scales ? kLeastFloat : 0};  // Padding must not raise the top exponent.
             if (const int index = 4 * block + lane % 4; index < groups) {
                 const uint8_t* const scale = scales + index * params.scale_bytes;
                 group.codes = codes[index];
@@ -81,6 +81,7 @@ struct PrepareMxfp4 {
 
 private:
     static constexpr int kLoads = 4, kNan = 255;
+    static constexpr uint32_t kLeastFloat = 0x00400000;  // E8M0's least value, which is a denormal in FP32.
     static constexpr int kSpan = 11;  // E4M3's normal numbers hold every code under this many exponents below the top.
 
     struct Group {
@@ -92,7 +93,7 @@ private:
         // As E8M0 has it. An FP32 scale that E8M0 cannot hold is NaN.
         DG_DEVICE int exponent(bool is_float) const {
             if (!is_float) return scale;
-            if (scale == 0x00400000) return 0;
+            if (scale == kLeastFloat) return 0;
             return scale != 0 && (scale & 0x807fffff) == 0 ? scale >> 23 : kNan;
         }
     };
