@@ -17,6 +17,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deep_gemm.errors import InputError
+from deep_gemm.mxfp4 import Mxfp4Weight
+from deep_gemm.nn.mxfp4 import Mxfp4Linear
 from deep_gemm.nn.scales import block_of
 from deep_gemm.ops.gemm.dense import product
 from deep_gemm.ops.quantize import (
@@ -32,24 +34,32 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def fp8_linear(
-    x: Tensor, weight: Tensor | Quantized, bias: Tensor | None = None, *, requantize_weight: bool = False
+    x: Tensor, weight: Tensor | Quantized | Mxfp4Weight, bias: Tensor | None = None, *, requantize_weight: bool = False
 ) -> Tensor:
     """`torch.nn.functional.linear` with every product, forward and backward, in block-scaled FP8.
 
     `weight` is a matrix, or a constant that is already quantised: a pair of E4M3 data and the scales of its 128x128,
-    32x32 or 1x128 blocks. The result has autocast's dtype, or else that of `x`. With `requantize_weight`, the backward
-    pass quantises the weight again, so that no FP8 copy of it is kept until then.
+    32x32 or 1x128 blocks, or a result of `prepare_mxfp4`. The result has autocast's dtype, or else that of `x`. With
+    `requantize_weight`, the backward pass quantises the weight again, so that no FP8 copy of it is kept until then.
     """
-    weight, weight_scales = (weight, None) if isinstance(weight, Tensor) else weight
-    _check(x, weight, weight_scales, bias)
-    n, k = weight.shape
-    block = (128, 128) if weight_scales is None else block_of("fp8_linear: `weight[1]`", weight_scales, n, k)
+    shape: torch.Size | None
+    scales: Tensor | None
+    if isinstance(weight, Mxfp4Weight):
+        (data, scales, _), shape = weight._operand, weight.shape
+    else:
+        (data, scales), shape = (weight, None) if isinstance(weight, Tensor) else weight, None
+    n, k = _check(x, data, scales, bias, shape)
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
     if not torch.is_grad_enabled():  # `needs_input_grad` ignores the mode, and would have us prepare for a backward.
-        x, weight = x.detach(), weight.detach()
+        x, data = x.detach(), data.detach()
     tokens = x.reshape(x.shape[:-1].numel(), k)
-    y: Tensor = _Fp8Linear.apply(tokens, weight, bias, weight_scales, block, dtype, requantize_weight)  # type: ignore[no-untyped-call]
+    y: Tensor
+    if isinstance(weight, Mxfp4Weight):
+        y = Mxfp4Linear.apply(tokens, bias, data, scales, k, dtype)  # type: ignore[no-untyped-call]
+    else:
+        block = (128, 128) if scales is None else block_of("fp8_linear: `weight[1]`", scales, n, k)
+        y = _Fp8Linear.apply(tokens, data, bias, scales, block, dtype, requantize_weight)  # type: ignore[no-untyped-call]
     if x.dim() != 2:
         # Changing a view in place drops its hooks, such as FSDP's. To autograd this is no view, as in `torch.matmul`.
         y = torch.ops.aten._unsafe_view.default(y, (*x.shape[:-1], n))
@@ -119,19 +129,24 @@ def _quantize_tokens(x: Tensor, block_k: int, transpose: bool) -> tuple[Quantize
     return per_token_cast_to_fp8(x, gran_k=block_k, column_major_scales=True), (None, None)
 
 
-def _check(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> None:
+def _check(
+    x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, shape: torch.Size | None
+) -> torch.Size:
+    """Returns the weight's shape, which `shape` gives if its data has another."""
     for name, tensor in ("x", x), ("weight", weight), ("weight[1]", scales), ("bias", bias):
         if not isinstance(tensor, Tensor) and (tensor is not None or name in ("x", "weight")):
             raise TypeError(f"fp8_linear: `{name}` is a {type(tensor).__name__}, but must be a tensor")
         if hasattr(tensor, "device_mesh"):  # Importing the class would take a second.
             raise InputError(f"fp8_linear: `{name}` is a DTensor, but must be a local tensor, as `to_local()` gives")
-    if weight.dim() != 2:
-        raise InputError(f"fp8_linear: `weight` has shape {tuple(weight.shape)}, but must be a matrix")
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise InputError(f"fp8_linear: `x` has shape {tuple(x.shape)}, but the weight takes {weight.shape[1]} features")
+    shape = weight.shape if shape is None else shape
+    if len(shape) != 2:
+        raise InputError(f"fp8_linear: `weight` has shape {tuple(shape)}, but must be a matrix")
+    if x.dim() == 0 or x.shape[-1] != shape[1]:
+        raise InputError(f"fp8_linear: `x` has shape {tuple(x.shape)}, but the weight takes {shape[1]} features")
     if x.device != weight.device:
         raise InputError(f"fp8_linear: `x` is on {x.device}, but `weight` is on {weight.device}")
     if x.dtype not in _DTYPES:
         raise InputError(f"fp8_linear: `x` is {x.dtype}, but must be BF16, FP16 or FP32")
     if scales is None and weight.dtype not in _DTYPES:
         raise InputError(f"fp8_linear: `weight` is {weight.dtype}, but must be BF16, FP16, FP32, or FP8 with scales")
+    return shape

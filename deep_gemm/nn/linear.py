@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from deep_gemm.errors import InputError
-from deep_gemm.nn import scales
+from deep_gemm.mxfp4 import Mxfp4Weight
+from deep_gemm.nn import mxfp4, scales
 from deep_gemm.nn.functional import fp8_linear
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # By their bytes.
@@ -44,27 +45,43 @@ class FrozenFp8Linear(nn.Module):
 
     The weight is constant, but gradients still reach the input, so adapters in earlier layers can be trained. Scales
     are widened to FP32 when they are given or loaded, and their shape says which blocks they cover.
+
+    `weight` may instead be a result of `prepare_mxfp4`, with no scales. The `state_dict` then has its codes and its
+    E8M0 scales under the same two names.
     """
 
-    weight: Tensor
+    weight: Tensor | Mxfp4Weight
     weight_scale_inv: Tensor
     bias: Tensor | None
 
-    def __init__(self, weight: Tensor, weight_scale_inv: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: Tensor | Mxfp4Weight, weight_scale_inv: Tensor | None = None, bias: Tensor | None = None
+    ) -> None:
         super().__init__()
-        _check_weight("FrozenFp8Linear: `weight`", weight)
+        if not isinstance(weight, Mxfp4Weight):
+            _check_weight("FrozenFp8Linear: `weight`", weight)
+            if weight_scale_inv is None:
+                raise TypeError("FrozenFp8Linear: `weight_scale_inv` is None, but an FP8 weight needs its scales")
+            ready = scales.for_kernels("FrozenFp8Linear: `weight_scale_inv`", weight_scale_inv, *weight.shape)
+            self.register_buffer("weight", weight.detach())
+            self.register_buffer("weight_scale_inv", ready)
+        elif len(weight.shape) != 2:
+            raise InputError(f"FrozenFp8Linear: `weight` has shape {tuple(weight.shape)}, but must be a matrix")
+        elif weight_scale_inv is not None:
+            raise InputError("FrozenFp8Linear: got `weight_scale_inv`, but an MXFP4 weight holds its own scales")
+        else:
+            self.weight = weight  # As buffers, its tensors would be saved in the prepared layout.
         self.out_features, self.in_features = n, k = weight.shape
         if bias is not None and bias.shape != (n,):
             raise InputError(
                 f"FrozenFp8Linear: `bias` has shape {tuple(bias.shape)}, but a {n}x{k} weight needs ({n},)"
             )
-        weight_scale_inv = scales.for_kernels("FrozenFp8Linear: `weight_scale_inv`", weight_scale_inv, n, k)
-        self.register_buffer("weight", weight.detach())
-        self.register_buffer("weight_scale_inv", weight_scale_inv)
         self.register_buffer("bias", None if bias is None else bias.detach())
 
     def forward(self, input: Tensor) -> Tensor:
-        return fp8_linear(input, (self.weight, self.weight_scale_inv), self.bias)
+        if isinstance(weight := self.weight, Mxfp4Weight):
+            return fp8_linear(input, weight, self.bias)
+        return fp8_linear(input, (weight, self.weight_scale_inv), self.bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
@@ -73,14 +90,22 @@ class FrozenFp8Linear(nn.Module):
         """`model.bfloat16()` would cast the weight and round its scales. As integers, they only change device."""
 
         def keeping_formats(tensor: Tensor) -> Tensor:
-            if tensor is not self.weight and tensor is not self.weight_scale_inv:
-                return fn(tensor)
             bits = tensor.view(_INTEGERS[tensor.element_size()])
             moved = fn(bits)
             # `model.type(dtype)` casts even integers.
             return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
-        return super()._apply(keeping_formats, recurse)  # type: ignore[no-untyped-call]
+        if isinstance(self.weight, Mxfp4Weight):
+            self.weight = mxfp4.moved(self.weight, keeping_formats)
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(  # type: ignore[no-untyped-call]
+            lambda x: keeping_formats(x) if x is self.weight or x is self.weight_scale_inv else fn(x), recurse
+        )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if isinstance(self.weight, Mxfp4Weight):
+            destination[f"{prefix}weight"], destination[f"{prefix}weight_scale_inv"] = self.weight.to_checkpoint()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -93,21 +118,32 @@ class FrozenFp8Linear(nn.Module):
         error_msgs: list[str],
     ) -> None:
         """torch would cast any weight to FP8 with no scale, and would take scales of one shape only."""
-        weight_key, scales_key = f"{prefix}weight", f"{prefix}weight_scale_inv"
+        keys = f"{prefix}weight", f"{prefix}weight_scale_inv"
         try:
-            if isinstance(weight := state_dict.get(weight_key), Tensor):
-                _check_weight(f"FrozenFp8Linear: `{weight_key}`", weight, self.weight.shape)
-            if isinstance(given := state_dict.get(scales_key), Tensor):
-                ready = scales.for_kernels(f"FrozenFp8Linear: `{scales_key}`", given, *self.weight.shape)
-                state_dict = {**state_dict, scales_key: ready}
-                if (ready.shape, ready.dtype) != (self.weight_scale_inv.shape, self.weight_scale_inv.dtype):
-                    self.weight_scale_inv = self.weight_scale_inv.new_empty(ready.shape, dtype=ready.dtype)
+            if not isinstance(self.weight, Mxfp4Weight):
+                state_dict = self._with_scales_ready(state_dict, *keys)
+            elif any(key in state_dict for key in keys):
+                label, assign = f"FrozenFp8Linear: `{keys[0]}`", local_metadata.get("assign_to_params_buffers", False)
+                self.weight = mxfp4.loaded(label, self.weight, state_dict.get(keys[0]), state_dict.get(keys[1]), assign)
+                state_dict = {key: value for key, value in state_dict.items() if key not in keys}
+            elif strict:
+                missing_keys += keys
         except InputError as error:
             error_msgs.append(str(error))  # `load_state_dict` raises them all together.
             return
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+    def _with_scales_ready(self, state_dict: dict[str, Any], weight_key: str, scales_key: str) -> dict[str, Any]:
+        if isinstance(weight := state_dict.get(weight_key), Tensor):
+            _check_weight(f"FrozenFp8Linear: `{weight_key}`", weight, self.weight.shape)
+        if not isinstance(given := state_dict.get(scales_key), Tensor):
+            return state_dict
+        ready = scales.for_kernels(f"FrozenFp8Linear: `{scales_key}`", given, *self.weight.shape)
+        if (ready.shape, ready.dtype) != (self.weight_scale_inv.shape, self.weight_scale_inv.dtype):
+            self.weight_scale_inv = self.weight_scale_inv.new_empty(ready.shape, dtype=ready.dtype)
+        return {**state_dict, scales_key: ready}
 
 
 def _check_weight(label: str, weight: Tensor, shape: torch.Size | None = None) -> None:
