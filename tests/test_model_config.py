@@ -12,6 +12,8 @@ from deep_gemm.jit import toolchain
 from deep_gemm.nn import FrozenFp8Linear
 from tests import test_planning as calls
 from tests.stub_driver import fake_hopper
+from tests.support.cases import Dense
+from tests.support.mxfp4_cases import Experts
 
 SIZES = {"hidden_size": 4096, "num_hidden_layers": 32}
 LLAMA = SIZES | {"model_type": "llama", "intermediate_size": 14336, "num_attention_heads": 32}
@@ -19,6 +21,8 @@ BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weig
 FINE_BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
 DEEPSEEK_V3 = SIZES | BLOCK_FP8 | {"model_type": "deepseek_v3", "n_routed_experts": 256, "moe_layer_freq": 1}
 DEEPSEEK_V4 = DEEPSEEK_V3 | {"model_type": "deepseek_v4", "index_topk": 512, "hc_mult": 4, "compress_ratios": [4, 128]}
+DEEPSEEK_V4 |= {"expert_dtype": "fp4"}
+FOUR_BITS = {"quantization_config": {"config_groups": {"group_0": {"weights": {"num_bits": 4, "group_size": 32}}}}}
 LLAMA_4 = {
     "model_type": "llama4",
     "image_token_index": 200092,
@@ -26,7 +30,7 @@ LLAMA_4 = {
     "quantization_config": {"config_groups": {"group_0": {"weights": {"block_structure": [128, 128]}}}},
 }
 
-OPTIONAL = {"fp8_per_row", "fp8_32x32", "experts", "logits", "prenorm"}
+OPTIONAL = {"fp8_per_row", "fp8_32x32", "experts", "mxfp4", "logits", "prenorm"}
 # Each config, and those of the optional families that it needs.
 MODELS = {
     "BF16": (LLAMA | {"num_experts": 0, "quantization_config": None}, set()),
@@ -36,6 +40,7 @@ MODELS = {
     "a list of MoE layers": (DEEPSEEK_V3 | {"moe_layer_freq": [0, 1, 1]}, {"fp8_per_row", "experts"}),
     "DeepSeek V3.2": (DEEPSEEK_V3 | {"index_n_heads": 64}, {"fp8_per_row", "experts", "logits"}),
     "DeepSeek V4": (DEEPSEEK_V4, OPTIONAL - {"fp8_32x32"}),
+    "4 bits": (DEEPSEEK_V3 | FOUR_BITS, OPTIONAL - {"logits", "prenorm"}),
     "32x32 blocks": (DEEPSEEK_V4 | FINE_BLOCKS, OPTIONAL),
     "Llama 4": (LLAMA_4, {"fp8_per_row", "experts"}),
     "nested, with defaults": ({"model_type": "llava", "text_config": {"model_type": "mixtral"}}, OPTIONAL),
@@ -86,6 +91,10 @@ def serve(needed):
         steps += [calls.moe(1), calls.moe(300), calls.swiglu("masked")]
         for operands in "fp8", "bf16":
             steps += [calls.contiguous("row_ids", operands), calls.masked(operands)]
+    if "mxfp4" in needed:
+        for tokens in 1, 12, 40, 3000:
+            Experts("cpu", tokens).launch()
+            Dense("cpu", tokens, 256, 256).in_mxfp4().launch()
     if "logits" in needed:
         steps += [calls.dense_logits(), calls.paged_logits()]
     if "prenorm" in needed:

@@ -24,6 +24,7 @@ _FIELDS = {
     "prenorm": re.compile("(^|_)m?hc(_|$)|hyper_?conn"),
 }
 _QUANTIZATION = re.compile("quant|compression")
+_FOUR_BITS = re.compile("fp4|e2m1")
 _BLOCK_FIELDS = ("weight_block_size", "block_structure")
 
 
@@ -37,7 +38,10 @@ def unused_families(path: Path) -> set[str]:
     unused = {family for family, pattern in _FIELDS.items() if not any(pattern.search(name) for name, _ in fields)}
 
     quantization = [value for name, value in fields if _QUANTIZATION.search(name)]
-    if not quantization and not any(path.parent.glob("*quant*.json")):  # Some quantisers keep a file of their own.
+    has_own_file = any(path.parent.glob("*quant*.json"))  # Some quantisers keep one.
+    if not has_own_file and not any(_shows_four_bits(name, value) for name, value in fields):
+        unused.add("mxfp4")
+    if not quantization and not has_own_file:
         # Quantised on loading, such weights get 128x128 blocks.
         return unused | {"fp8_32x32", "fp8_per_row"}
     # Scales for each row stay, since transformers repeats those of a block.
@@ -70,6 +74,11 @@ def _fields(value: object) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list):
         for inner in value:
             yield from _fields(inner)
+
+
+def _shows_four_bits(name: str, value: object) -> bool:
+    """As `expert_dtype: fp4`, `quant_method: mxfp4` and `num_bits: 4` do."""
+    return bool(_FOUR_BITS.search(f"{name} {value}".lower())) or ("bits" in name and value == 4)
 
 
 def _has_only_128x128_blocks(quantization: list[Any]) -> bool:
