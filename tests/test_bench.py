@@ -27,6 +27,8 @@ SMALL = [
     *(Case(f"bf16_{kind}", 64, 128, 128, groups=3) for kind in ("contiguous", "masked", "k_grouped")),
     *(Case(kind, 20, 128, 256, groups=3) for kind in ("heads", "transposed_heads", "fp8_heads")),
     *(Case(kind, 256, 0, 384) for kind in CASTS),
+    Case("mxfp4_dense", 5, 256, 256),
+    *(Case(f"mxfp4_{kind}", 20, 128, 256, groups=3) for kind in ("contiguous", "masked", "prepare")),
     Case("moe", 20, 128, 256, groups=16),
     Case("logits", 40, 200, 128),
     Case("paged_logits", 2, 200, 128, groups=3),

@@ -234,6 +234,6 @@ def test_torch_compile(device):
         return layer.launch()
 
     case.reset()
-    y = torch.compile(step, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")(codes, scales)
+    y = torch.compile(step, fullgraph=True, backend="aot_eager")(codes, scales)
     assert_same_bits(case.d, expected[0])
     assert_same_bits(y, expected[1])

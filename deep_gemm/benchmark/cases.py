@@ -25,6 +25,7 @@ _TAGS = {
     "fp8_heads": "FP8 ",
     "transposed_heads": "T ",
     "skip_head_mid": "skip ",
+    "mxfp4_masked": "masked ",
 }
 
 CASTS = ("token", "channel", "block", "token+T", "block+T")
@@ -40,6 +41,8 @@ class Case:
 
     @property
     def label(self) -> str:
+        if self.kind == "mxfp4_prepare":
+            return f"prepare {self.groups}g {self.n}x{self.k}"
         if self.kind in CASTS:
             return f"{self.kind} {self.m}x{self.k}"
         return _TAGS.get(self.kind, "") + self._shape
@@ -86,6 +89,12 @@ SUITES = {
         *_k_grouped("k_grouped"),
     ],
     "fine_blocks": [Case("fine_blocks", m, n, k) for m in (16, 128, 4096) for n, k in _EXPERTS],
+    "mxfp4": [
+        *_dense([1, 16], "mxfp4_dense", [(4096, 7168), (24576, 1536), (7168, 16384)]),
+        *_experts("mxfp4_masked", [(32, 4), (32, 13)]),
+        *_experts("mxfp4_contiguous", [(32, 256), (16, 512), (8, 1536)]),
+    ],
+    "mxfp4_prepare": _experts("mxfp4_prepare", [(16, 0)]),
     "bf16": _dense([1, 16, 64, 128, 512, 4096], "bf16"),
     "bf16_grouped": [
         *_experts("bf16_contiguous", _ROUTINGS),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -24,6 +25,7 @@ from deep_gemm.benchmark.problem import (
 )
 from deep_gemm.benchmark.results import OURS
 from deep_gemm.configs.arithmetic import align
+from deep_gemm.ops.gemm.operands import Weights
 from deep_gemm.ops.quantize import Quantized
 from deep_gemm.utils import get_mn_major_tma_aligned_tensor as column_major
 
@@ -54,7 +56,7 @@ def fine_blocks(case: Case, libraries: Libraries) -> Problem:
     return replace(coarse, contenders=checked(calls, d, expected) | {"128x128": coarse.contenders[OURS]})
 
 
-class _Experts:
+class Experts:
     """What the M-grouped forms share: each group's rows, its weights, and their product."""
 
     def __init__(self, case: Case) -> None:
@@ -65,7 +67,7 @@ class _Experts:
         groups = zip(*(tensor.split(self.sizes) for tensor in self.rows), weights, strict=True)
         self.expected = torch.cat([exact_product((a, scale_a), b) for a, scale_a, b in groups])
         data, scales = (torch.stack(tensors) for tensors in zip(*weights, strict=True))
-        self.weights = [(copy, scales) for copy in cold_copies(data)]
+        self.weights: Sequence[Weights] = [(copy, scales) for copy in cold_copies(data)]
 
     def lay_out(self, live: Tensor) -> tuple[Quantized, Tensor]:
         """`a` with the rows where `live` is true and noise elsewhere, and a `d` to match."""
@@ -79,6 +81,13 @@ class _Experts:
         calls = each(libraries, lambda library, i: library.m_grouped_fp8_gemm_nt_contiguous(a, self.weights[i], d, ids))
         return checked(calls, d, self.expected, ids >= 0)
 
+    def masked(self, libraries: Libraries) -> dict[str, Contender]:
+        weights, counts, m = self.weights, self.counts, self.case.m
+        live = torch.arange(align(2 * m, 256)) < counts[:, None]
+        a, d = self.lay_out(live)
+        calls = each(libraries, lambda library, i: library.fp8_m_grouped_gemm_nt_masked(a, weights[i], d, counts, m))
+        return checked(calls, d, self.expected, live)
+
     def problem(self, contenders: dict[str, Contender]) -> Problem:
         """Only live rows count as work."""
         m, n, k = sum(self.sizes), self.case.n, self.case.k
@@ -86,13 +95,13 @@ class _Experts:
 
 
 def contiguous(case: Case, libraries: Libraries) -> Problem:
-    experts = _Experts(case)
+    experts = Experts(case)
     return experts.problem(experts.padded(libraries))
 
 
 def ragged(case: Case, libraries: Libraries) -> Problem:
     """Beside our own padded form, on the same groups."""
-    experts, ours = _Experts(case), libraries[OURS]
+    experts, ours = Experts(case), libraries[OURS]
     a, d = experts.lay_out(torch.ones(sum(experts.sizes), dtype=torch.bool))
     offsets = experts.counts.cumsum(0, dtype=torch.int32)
     calls: dict[str, Call] = {OURS: lambda i: ours.m_grouped_fp8_gemm_nt_ragged(a, experts.weights[i], d, offsets)}
@@ -100,12 +109,8 @@ def ragged(case: Case, libraries: Libraries) -> Problem:
 
 
 def masked(case: Case, libraries: Libraries) -> Problem:
-    experts = _Experts(case)
-    weights, counts = experts.weights, experts.counts
-    live = torch.arange(align(2 * case.m, 256)) < counts[:, None]
-    a, d = experts.lay_out(live)
-    calls = each(libraries, lambda library, i: library.fp8_m_grouped_gemm_nt_masked(a, weights[i], d, counts, case.m))
-    return experts.problem(checked(calls, d, experts.expected, live))
+    experts = Experts(case)
+    return experts.problem(experts.masked(libraries))
 
 
 def wgrad(case: Case, libraries: Libraries) -> Problem:

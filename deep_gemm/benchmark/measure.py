@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from deep_gemm.benchmark import bf16, einsum, gemms, logits, moe, prenorm, training
+from deep_gemm.benchmark import bf16, einsum, gemms, logits, moe, mxfp4, prenorm, training
 from deep_gemm.benchmark.cases import CASTS, Case
 from deep_gemm.benchmark.problem import Call, Libraries, Problem
 from deep_gemm.benchmark.results import OURS, Result
@@ -26,6 +26,10 @@ _BUILDERS: dict[str, Callable[[Case, Libraries], Problem]] = {
     "wgrad": gemms.wgrad,
     "k_grouped": gemms.k_grouped,
     "fine_blocks": gemms.fine_blocks,
+    "mxfp4_dense": mxfp4.dense,
+    "mxfp4_masked": mxfp4.masked,
+    "mxfp4_contiguous": mxfp4.contiguous,
+    "mxfp4_prepare": mxfp4.prepare,
     "bf16": bf16.dense,
     "bf16_contiguous": bf16.contiguous,
     "bf16_masked": bf16.masked,
