@@ -1,201 +1,213 @@
-"""The expert layer."""
+"""The expert layer's results."""
 
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 import deep_gemm
-from deep_gemm import jit
-from deep_gemm.configs import experts as kernels
-from deep_gemm.ops import moe
-from deep_gemm.ops.gemm.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
-from deep_gemm.ops.moe import fp8_moe
+from deep_gemm import fp8_moe
+from deep_gemm.activation import SoftCappedGLU, SwiGLU
 from deep_gemm.reference.quantize import cast_to_fp8
-from tests.stub_driver import STREAM, fake_hopper
-from tests.support import gpu
-from tests.support.checks import assert_same_bits, dequantized
-from tests.support.settings import sm_budget
-from tests.support.tensors import FP8, Source, bits, laid_out
+from tests.support import gpu, moe
+from tests.support.checks import assert_guards_intact, assert_same_bits
+from tests.support.moe import STRAY_IDS, add_stray_ids, layer
+from tests.support.settings import INVARIANCE_SWITCHES, pdl, sm_budget
+from tests.support.tensors import FP8, bits, blank, laid_out
 
-STRAY_IDS = {
-    torch.int32: [-1, -2, 5000, 2**31 - 1, -(2**31)],
-    torch.int64: [-1, 2**32, 2**32 + 1, 1 - 2**32, 2**63 - 1, -(2**63)],
-}
-
-
-def layer(device, tokens=37, top_k=3, experts=5, hidden=256, inner=128, ids=torch.int64, weights=torch.float32):
-    """The keywords of a call. Products are about as large as `x`, and a token may name an expert twice."""
-    source, options = Source(device), {"device": device, "generator": torch.Generator(device).manual_seed(tokens)}
-
-    def matrices(rows, k):
-        return source.data(experts, rows, k), source.scales(experts, rows // 128, k // 128) / k**0.5
-
-    return {
-        "x": torch.randn(tokens, hidden, **options).bfloat16(),
-        "w_gate_up": matrices(2 * inner, hidden),
-        "w_down": matrices(hidden, inner),
-        "topk_ids": torch.randint(experts, (tokens, top_k), dtype=ids, **options),
-        "topk_weights": (torch.rand(tokens, top_k, **options) + 0.1).to(weights),
-    }
-
-
-def add_stray_ids(ids):
-    """Makes every third id one that no expert has."""
-    strays, targets = ids.new_tensor(STRAY_IDS[ids.dtype]), ids.view(-1)[1::3]
-    targets.copy_(strays[torch.arange(len(targets), device=ids.device) % len(strays)])
-
-
-def sorted_pairs(ids, experts):
-    """The live pairs in the order of their rows, and each expert's end row."""
-    keys = torch.where((ids >= 0) & (ids < experts), ids, experts).flatten()
-    ends = keys.bincount(minlength=experts)[:experts].cumsum(0, dtype=torch.int32)
-    return keys.argsort(stable=True)[: ends[-1]], ends
-
-
-def in_fp64(x, w_gate_up, w_down, topk_ids, topk_weights):
-    y = torch.zeros_like(x, dtype=torch.float64)
-    for expert in range(len(w_down[0])):
-        first, second = (dequantized(data[expert], scales[expert], 128) for data, scales in (w_gate_up, w_down))
-        gate, up = (x.double() @ first.T).chunk(2, dim=1)
-        y += (topk_weights.double() * (topk_ids == expert)).sum(1, keepdim=True) * (F.silu(gate) * up @ second.T)
-    return y
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+deterministic = INVARIANCE_SWITCHES["deep_gemm"]
+# With 3 of 5 experts: two launches at both heights, then four with few rows an expert and with many.
+every_path = pytest.mark.parametrize("tokens", [3, 13, 37, 200])
 
 
 def step_by_step(x, w_gate_up, w_down, topk_ids, topk_weights):
-    """The same two GEMMs, with the rest in plain PyTorch."""
+    """The two ragged GEMMs, with the rest in plain PyTorch."""
     (experts, hidden, inner), top_k = w_down[0].shape, topk_ids.shape[1]
-    pairs, ends = sorted_pairs(topk_ids, experts)
-    scales = x.new_empty(len(pairs), inner // 128, dtype=torch.float32)
+    keys = torch.where((topk_ids >= 0) & (topk_ids < experts), topk_ids, experts).flatten()
+    ends = keys.bincount(minlength=experts)[:experts].cumsum(0, dtype=torch.int32)
+    pairs = keys.argsort(stable=True)[: ends[-1]]
+    scales = x.new_empty(len(pairs), inner // 128, dtype=FP32)
     activations, outputs = (x.new_empty(len(pairs), inner, dtype=FP8), scales), x.new_empty(len(pairs), hidden)
-    m_grouped_fp8_gemm_nt_ragged_swiglu(cast_to_fp8(x[pairs // top_k], 1, 128, False), w_gate_up, activations, ends)
+    rows = cast_to_fp8(x[pairs // top_k], 1, 128, False)
+    deep_gemm.m_grouped_fp8_gemm_nt_ragged_swiglu(rows, w_gate_up, activations, ends)
     deep_gemm.m_grouped_fp8_gemm_nt_ragged(activations, w_down, outputs, ends)
-    terms = x.new_zeros(topk_ids.numel(), hidden, dtype=torch.float32)
+    terms = x.new_zeros(topk_ids.numel(), hidden, dtype=FP32)
     terms[pairs] = topk_weights.flatten()[pairs, None].float() * outputs
     return sum(terms.view(-1, top_k, hidden).unbind(1)).bfloat16()
 
 
-@pytest.mark.parametrize("tokens", [1, 150])
-def test_every_token_is_close_to_an_fp64_layer(device, tokens):
-    call = layer(device, tokens, hidden=384, inner=256)
-    y, expected = fp8_moe(**call), in_fp64(**call)
-    assert (y.dtype, y.shape) == (torch.bfloat16, expected.shape)
-    assert ((y - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.09
+def gaussian(call):
+    """The call with tokens that the cast must round, and whose sizes vary."""
+    x, generator = call["x"], torch.Generator().manual_seed(0)
+    values = torch.randn(x.shape, generator=generator) * torch.rand(len(x), 1, generator=generator).add(0.5)
+    return call | {"x": values.to(x)}
+
+
+def only(call, tokens):
+    return call | {name: call[name][tokens] for name in ("x", "topk_ids", "topk_weights")}
 
 
 @pytest.mark.parametrize(
-    ("tokens", "top_k", "experts", "hidden", "ids", "weights"),
+    ("tokens", "top_k", "experts", "hidden", "ids", "factors", "sms"),
     [
-        (1, 8, 128, 256, torch.int64, torch.float32),
-        (33, 1, 1, 128, torch.int32, torch.bfloat16),
-        (7, 19, 40, 1152, torch.int64, torch.bfloat16),
-        (401, 6, 9, 384, torch.int32, torch.float32),
+        (1, 8, 128, 256, torch.int64, FP32, 0),
+        (33, 1, 1, 128, torch.int32, BF16, 0),
+        (7, 19, 40, 1152, torch.int64, FP16, 0),
+        (401, 6, 9, 384, torch.int32, FP32, 0),
+        # With few SMs, each CTA of the dispatch takes several batches of tokens.
+        (900, 3, 1, 384, torch.int64, FP32, 1),
+        (5, 1024, 33, 128, torch.int32, FP32, 2),
+        (300, 7, 1024, 128, torch.int64, BF16, 2),
     ],
 )
-def test_the_layer_has_the_bits_of_its_steps(device, tokens, top_k, experts, hidden, ids, weights):
-    call = layer(device, tokens, top_k, experts, hidden, ids=ids, weights=weights)
-    add_stray_ids(call["topk_ids"])
-    call["topk_weights"].view(-1)[1::3] = torch.nan
-    assert_same_bits(fp8_moe(**call), step_by_step(**call))
+def test_four_launches_have_the_bits_of_their_steps(device, tokens, top_k, experts, hidden, ids, factors, sms):
+    call = gaussian(layer(device, tokens, top_k, experts, hidden, ids=ids, factors=factors))
+    add_stray_ids(call)
+    with deterministic(), sm_budget(sms):
+        assert_same_bits(fp8_moe(**call), step_by_step(**call))
 
 
-def test_a_rank_computes_its_own_experts(device):
-    call = layer(device, experts=8)
-    local = {name: [tensor[3:7] for tensor in call[name]] for name in ("w_gate_up", "w_down")}
-    others_skipped = call["topk_ids"].masked_fill((call["topk_ids"] < 3) | (call["topk_ids"] >= 7), -1)
-    assert_same_bits(fp8_moe(**call | local, first_expert=3), fp8_moe(**call | {"topk_ids": others_skipped}))
+@pytest.mark.gpu
+@every_path
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_the_kernels_agree_with_the_reference(tokens, dtype):
+    """Both are about 0.04 from the FP32 layer. Here they differ in which way some activations round."""
+    call = gaussian(layer("cpu", tokens, hidden=416, inner=288, dtype=dtype, biases=dtype, activation=SwiGLU(2)))
+    expected = fp8_moe(**call).float()
+    y = fp8_moe(**tree_map_only(torch.Tensor, torch.Tensor.cuda, call)).cpu()
+    assert (y - expected).norm() < (0.025 if tokens <= 16 else 0.015) * expected.norm()
 
 
-@pytest.mark.parametrize(("tokens", "top_k"), [(0, 3), (4, 0), (4, 3)])
+@every_path
+@pytest.mark.parametrize(("hidden", "inner"), [(32, 96), (96, 32), (1312, 160), (224, 1120)])
+def test_sizes_are_multiples_of_32(device, tokens, hidden, inner):
+    moe.run(layer(device, tokens, hidden=hidden, inner=inner, biases=FP16))
+
+
+@every_path
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_weights_on_the_input_leave_the_biases_alone(device, tokens, top_k):
+    call = layer(device, tokens, top_k, biases=BF16, weights_on_input=True, factors=BF16)
+    call["topk_weights"][::2] *= -1
+    moe.run(call)
+
+
+@every_path
+@pytest.mark.parametrize("routing", ["one_hot_expert", "same_id_in_every_slot", "two_of_many", "skewed"])
+def test_uneven_routing(device, tokens, routing):
+    call = layer(device, tokens, 4, 24, biases=BF16)
+    ids = call["topk_ids"]
+    call["topk_ids"] = {
+        "one_hot_expert": torch.full_like(ids, 17),
+        "same_id_in_every_slot": ids[:, :1].repeat(1, 4),
+        "two_of_many": ids % 2 * 23,
+        "skewed": ids**4 // 23**3,
+    }[routing]
+    moe.run(call)
+
+
+@every_path
+@pytest.mark.parametrize("ids", STRAY_IDS, ids=str)
+@pytest.mark.parametrize("local", ["all", "range", "map"])
+def test_other_ids_are_skipped_with_their_weights(device, tokens, ids, local):
+    table = torch.tensor([4, -1, 0, 5, 2, 2**31 - 1, 2, -(2**31), 1, 65536], dtype=torch.int32, device=device)
+    keywords = {"all": {}, "range": {"first_expert": 3, "total_experts": 10}, "map": {"expert_map": table}}[local]
+    call = layer(device, tokens, 4, 5, total=12, ids=ids, biases=BF16, **keywords)
+    add_stray_ids(call)
+    moe.run(call)
+
+
+@pytest.mark.parametrize("hint", [1, 5, 4096])
+def test_a_wrong_total_changes_no_result(device, hint):
+    moe.run(layer(device, 200, total_experts=hint))
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(0, 3), (4, 0), (4, 3), (50, 3)])
 def test_no_live_pair_gives_zeros(device, tokens, top_k):
-    call = layer(device, tokens, top_k)
-    assert_same_bits(fp8_moe(**call, first_expert=5), torch.zeros_like(call["x"]))
+    call = layer(device, tokens, top_k, biases=BF16, first_expert=5)
+    assert_same_bits(fp8_moe(**call, out=blank((tokens, 256), BF16, device)), torch.zeros_like(call["x"]))
 
 
-def test_a_token_depends_on_no_other(device):
-    call = layer(device, 300)
-    call["x"][100, 7], call["x"][101, 200] = torch.nan, torch.inf
+@every_path
+@pytest.mark.parametrize("activation", [SwiGLU(2), SoftCappedGLU(1, 3)], ids=repr)
+def test_a_token_that_is_not_finite_spoils_no_other(device, tokens, activation):
+    call = layer(device, tokens, activation=activation)
+    clean = fp8_moe(**call)
+    call["x"][0, 7], call["x"][1, 200] = torch.nan, torch.inf
     y = fp8_moe(**call)
-    assert y[100:102].isnan().all()
-    few = {name: call[name][102:105] for name in ("x", "topk_ids", "topk_weights")}
-    assert_same_bits(fp8_moe(**call | few), y[102:105])
+    assert y[:2].isnan().all()
+    assert_same_bits(y[2:], clean[2:])
 
 
+@every_path
+def test_an_expert_of_nans_spoils_only_its_tokens(device, tokens):
+    call = layer(device, tokens, biases=BF16)
+    call["topk_ids"][:2] = call["topk_ids"].new_tensor([[2, 0, 1], [0, 1, 3]])
+    clean, chose = fp8_moe(**call), (call["topk_ids"] == 2).any(1)
+    for tensor in (*call["w_gate_up"], *call["w_down"], call["bias_gate_up"], call["bias_down"]):
+        bits(tensor)[2] = -1
+    y = fp8_moe(**call)
+    assert y[chose].isnan().all()
+    assert_same_bits(y[~chose], clean[~chose])
+
+
+@pytest.mark.parametrize("switch", INVARIANCE_SWITCHES)
+def test_in_the_deterministic_mode_a_token_depends_on_no_other(device, switch):
+    call = gaussian(layer(device, 500, hidden=416, inner=160, biases=BF16, activation=SwiGLU(2, 1.702, 1)))
+    with INVARIANCE_SWITCHES[switch]():
+        y = fp8_moe(**call)
+        for tokens in (1, 3, 13, 30, 50, 100, 220):
+            assert_same_bits(fp8_moe(**only(call, slice(-tokens, None))), y[-tokens:], f"at {tokens} tokens")
+
+
+@pytest.mark.parametrize("tokens", [1, 13, 200])
 @pytest.mark.parametrize("layout", ["row_slice", "row_odd_pitch", "row_odd_base", "column_major"])
-def test_strides_do_not_matter(device, layout):
-    call = layer(device)
-    moved = {name: laid_out(call[name], layout) for name in ("x", "topk_ids", "topk_weights")}
-    moved |= {name: [laid_out(tensor, layout) for tensor in call[name]] for name in ("w_gate_up", "w_down")}
-    assert_same_bits(fp8_moe(**moved), fp8_moe(**call))
+def test_strides_do_not_matter(device, tokens, layout):
+    table = torch.tensor([4, 9, 3, 9, 2, 9, 1, 9, 0], dtype=torch.int32, device=device)[::2]
+    call = layer(device, tokens, biases=BF16)
+    moved = tree_map_only(torch.Tensor, lambda tensor: laid_out(tensor, layout), call)
+    out = blank(call["x"].shape, BF16, device, layout)
+    assert fp8_moe(**moved, expert_map=table, out=out) is out
+    assert_same_bits(out, fp8_moe(**call, expert_map=table.contiguous()))
+    assert_guards_intact(out)
 
 
-@pytest.mark.parametrize(
-    ("name", "spoil", "message"),
-    [
-        ("x", lambda x: x.half(), "`x` has dtype torch.float16"),
-        ("x", lambda x: x[None], "`x` .* must have 2 dimensions"),
-        ("x", lambda x: x[:, :200], "`x` has 200 columns"),
-        ("x", lambda x: x[:, :128], r"`w_gate_up` has shape .* needs \(5, 256, 128\)"),
-        ("x", lambda x: x[:5], r"`topk_ids` has shape \(37, 3\), .* needs \(5, 3\)"),
-        ("w_gate_up", lambda w: (w[0][:, :128], w[1][:, :1]), "`w_gate_up` has 128 rows an expert"),
-        ("w_gate_up", lambda w: (w[0], w[1][:, :1]), "the scales of `w_gate_up` have shape"),
-        ("w_gate_up", lambda w: (w[0][:0], w[1][:0]), "`w_gate_up` has 0 groups"),
-        ("w_down", lambda w: (w[0].mT, w[1].mT), r"`w_down` has shape .* needs \(5, 256, 128\)"),
-        ("w_down", lambda w: (w[0], w[1].mT), "the scales of `w_down` have shape"),
-        ("topk_ids", lambda ids: ids.short(), "`topk_ids` has dtype torch.int16"),
-        ("topk_ids", lambda ids: ids.to("meta"), "`topk_ids` is on meta"),
-        ("topk_weights", lambda weights: weights.double(), "`topk_weights` has dtype torch.float64"),
-        ("topk_weights", lambda weights: weights[:, :2], "`topk_weights` has shape"),
-        ("first_expert", lambda _: -1, "`first_expert` is -1"),
-        ("first_expert", lambda _: 2**40, "`first_expert` is 1099511627776"),
-    ],
-)
-def test_bad_input_is_named(name, spoil, message):
-    call = layer("cpu")
-    with pytest.raises(deep_gemm.InputError, match=f"fp8_moe: {message}"):
-        fp8_moe(**call | {name: spoil(call.get(name))})
+@every_path
+@pytest.mark.parametrize("shift", [0, 1], ids=["same", "overlapping"])
+def test_out_may_be_x(device, tokens, shift):
+    call = layer(device, tokens, total=8)
+    expected, memory = fp8_moe(**call), torch.cat([call["x"], call["x"][:1]])
+    assert_same_bits(fp8_moe(**call | {"x": memory[:tokens]}, out=memory[shift : tokens + shift]), expected)
 
 
-def test_too_many_ids_are_refused():
-    with pytest.raises(deep_gemm.InputError, match="at most 1024 ids a token"):
-        fp8_moe(**layer("cpu", top_k=1025))
+@pytest.mark.parametrize("name", ["x", "topk_weights", "bias_gate_up", "bias_down"])
+def test_a_gradient_is_refused_in_the_backward_pass(device, name):
+    call = layer(device, 3, biases=BF16)
+    expected = fp8_moe(**call)
+    call[name].requires_grad_()
+    y = fp8_moe(**call)
+    assert_same_bits(y.detach(), expected)
+    with pytest.raises(RuntimeError, match="fp8_moe has no backward pass"):
+        y.sum().backward()
 
 
-@pytest.mark.parametrize("name", ["x", "w_gate_up", "w_down", "topk_ids", "topk_weights", "first_expert"])
-def test_a_wrong_type_is_named(name):
-    with pytest.raises(TypeError, match=f"`{name}` is NoneType"):
-        fp8_moe(**layer("cpu") | {name: None})
+@pytest.mark.parametrize("in_place", [False, True])
+def test_every_option_under_torch_compile(device, in_place):
+    def forward(call, limit):
+        x = call["x"].clone()
+        y = fp8_moe(**call | {"x": x}, activation=SwiGLU(limit, 1.702, 1), out=x if in_place else None)
+        return x if in_place else y
 
-
-def test_four_launches_hand_their_buffers_on():
-    call = layer("cpu", 301)
-    with fake_hopper() as driver:
-        y = fp8_moe(**call, first_expert=2)
-    dispatch, first, second, combine = launches = driver.launches
-    assert all(launch.pdl and launch.stream == STREAM for launch in launches)
-    assert (dispatch.grid, combine.grid) == ((101, 1, 1), (301, 1, 1))
-    sizes = {"choices.first_expert": 2, "choices.experts": 5, "choices.tokens": 301, "choices.top_k": 3}
-    sizes |= {"x_stride": 256, "hidden": 256, "scale_stride": 912, "tokens_per_cta": 3}
-    assert sizes.items() <= dispatch.values.items()
-    assert (dispatch["x"], dispatch["choices.ids"]) == (call["x"].data_ptr(), call["topk_ids"].data_ptr())
-    assert (dispatch["data"], dispatch["scales"]) == (first["loader.a"].address, first["scales.a.data"])
-    assert dispatch["ends"] == first["scheduler.layout.values"] == second["scheduler.layout.values"]
-    assert combine.values == {
-        "outputs": second["epilogue.output.d.data"],
-        "rows": dispatch["rows"],
-        "weights": call["topk_weights"].data_ptr(),
-        "y": y.data_ptr(),
-        "vectors": 32,
-        "top_k": 3,
-    }
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("spec", kernels.all_specs(), ids=lambda spec: spec.name)
-def test_kernels_compile_without_spills(spec):
-    assert " 0 bytes stack frame, 0 bytes spill stores" in jit.compile_spec(spec).log
+    torch._dynamo.reset()
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager")
+    table = torch.tensor([4, -1, 0, 3, 2, 1], dtype=torch.int32, device=device)
+    for tokens, limit in (3, 2.0), (37, 1.0):
+        options = {"expert_map": table, "total_experts": 6, "weights_on_input": in_place}
+        call = layer(device, tokens, inner=96, total=6, biases=BF16, **options)
+        assert_same_bits(compiled(call, limit), forward(call, limit))
 
 
 @pytest.mark.heavy
@@ -208,45 +220,51 @@ def test_the_example_agrees_with_bf16(device, monkeypatch, capsys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", STRAY_IDS, ids=str)
-@pytest.mark.parametrize(
-    ("tokens", "top_k", "experts", "hidden", "sms"),
-    [(1, 8, 128, 2048, 0), (4096, 8, 128, 256, 0), (1500, 7, 1024, 128, 3), (900, 3, 1, 384, 1), (5, 1024, 33, 128, 2)],
-)
-def test_the_dispatch_is_a_stable_sort_and_a_cast(dtype, tokens, top_k, experts, hidden, sms):
-    """With few SMs, each CTA takes several batches of tokens."""
-    torch.manual_seed(tokens)
-    x = torch.randn(tokens, hidden, device="cuda").mul(torch.randn(tokens, 1, device="cuda").mul(5).exp()).bfloat16()
-    ids = torch.randint(experts, (tokens, top_k), dtype=dtype, device="cuda")
-    add_stray_ids(ids)
+@every_path
+@pytest.mark.parametrize("sms", [1, 4, 9, 40])
+def test_an_sm_budget_holds_the_gemms(tokens, sms):
+    call = layer("cuda", tokens, inner=416)
     with sm_budget(sms):
-        operand, rows, ends = moe._dispatch(x, ids, 0, experts)
-
-    pairs, expected_ends = sorted_pairs(ids, experts)
-    expected_rows = torch.full_like(rows, -1)
-    expected_rows.view(-1)[pairs] = torch.arange(len(pairs), dtype=torch.int32, device="cuda")
-    assert_same_bits(ends, expected_ends)
-    assert_same_bits(rows, expected_rows)
-    for got, expected in zip(operand, cast_to_fp8(x[pairs // top_k], 1, 128, False), strict=True):
-        assert_same_bits(got[: len(pairs)], expected)
+        moe.run(call)
+        assert max(gpu.launches(lambda: fp8_moe(**call))[:3]) <= sms
 
 
 @pytest.mark.gpu
-def test_a_graph_of_chained_layers_follows_new_ids():
-    call = layer("cuda", 200, experts=16)
-    y = torch.empty_like(call["x"])
+@every_path
+@pytest.mark.parametrize("overlap", [True, False], ids=["pdl", "no_pdl"])
+def test_layers_back_to_back_have_the_bits_of_layers_one_at_a_time(tokens, overlap):
+    """Each is given the scratch memory of the last, and overwrites its input."""
+    call = layer("cuda", tokens, experts=16, hidden=512, inner=256, activation=SwiGLU(2), biases=BF16)
+    routings = [(call["topk_ids"] * step + 1) % 18 for step in range(1, 7)]
 
-    def twice(function):
-        return function(**call | {"x": function(**call)})
+    def chain(between):
+        x = call["x"].clone()
+        gpu.stall()
+        for ids in routings:
+            fp8_moe(**call | {"x": x, "topk_ids": ids}, out=x)
+            between()
+        return x
 
-    twice(fp8_moe)
-    assert len(gpu.launches(lambda: fp8_moe(**call))) == 4
-    graph = gpu.captured(lambda: y.copy_(twice(fp8_moe)))
+    expected = chain(torch.cuda.synchronize)
+    assert expected.isfinite().all() and expected.any()
+    with pdl(overlap):
+        for _ in range(5):
+            assert_same_bits(chain(lambda: None), expected)
+
+
+@pytest.mark.gpu
+@every_path
+def test_a_graph_follows_new_routing(tokens):
+    table = torch.arange(16, dtype=torch.int32, device="cuda")
+    call = layer("cuda", tokens, experts=16, expert_map=table)
+    y = fp8_moe(**call)
+    graph = gpu.captured(lambda: fp8_moe(**call, out=y))
     for experts in 16, 2, 40:
-        call["topk_ids"].random_(experts)
+        call |= {name: call[name].copy_(new) for name, new in moe.inputs("cuda", tokens, 3, experts, 256).items()}
+        table.copy_(table.roll(5))
         bits(y).fill_(-1)
         graph.replay()
-        assert_same_bits(y, twice(step_by_step))
+        moe.check(y, call)
 
 
 @pytest.mark.gpu

@@ -1,17 +1,22 @@
-"""The GEMMs whose epilogue applies SwiGLU and casts to FP8."""
+"""The GEMMs whose epilogue applies an activation and casts to FP8."""
+
+from itertools import product as product_of
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from deep_gemm import InputError
+from deep_gemm.activation import GeGLU, ReLU2, SoftCappedGLU, SwiGLU
 from deep_gemm.ops.gemm import swiglu
 from tests.support import gpu
 from tests.support.cases import Contiguous, Dense, Masked
 from tests.support.checks import Expected, assert_guards_intact, assert_matches, assert_same_bits
+from tests.support.moe import formula
 from tests.support.settings import sm_budget
-from tests.support.tensors import FP8, SCALE_LAYOUTS, bits, blank
+from tests.support.tensors import FP8, SCALE_LAYOUTS, align, bits, blank, ceil_div
 
+PLAIN = SwiGLU()
 # The plain GEMM's problem, from the rows of each group. Its `d` is not used.
 FORMS = {
     "dense": lambda device, sizes, n, k, **options: Dense(device, sum(sizes), n, k, **options),
@@ -23,36 +28,62 @@ FORMS = {
 every_form = pytest.mark.parametrize("form", FORMS)
 
 
-def outputs(case, data_layout="row_major", scale_layout="column_aligned"):
+def outputs(case, data_layout="row_major", scale_layout="column_aligned", inner=None):
     *rows, n = case.d.shape
     return (
-        blank((*rows, n // 2), FP8, case.d.device, data_layout),
-        blank((*rows, n // 256), torch.float32, case.d.device, scale_layout),
+        blank((*rows, inner or n // 2), FP8, case.d.device, data_layout),
+        blank((*rows, ceil_div(inner or n // 2, 128)), torch.float32, case.d.device, scale_layout),
     )
 
 
-def launch(case, d):
+def launch(case, d, b=None, **options):
+    operands = case.lhs, b or case.rhs, d
     if isinstance(case, Dense):
-        swiglu.fp8_gemm_nt_swiglu(case.lhs, case.rhs, d)
+        swiglu.fp8_gemm_nt_swiglu(*operands, **options)
     elif isinstance(case, Masked):
-        swiglu.m_grouped_fp8_gemm_nt_masked_swiglu(case.lhs, case.rhs, d, case.routing, case.expected_m)
+        swiglu.m_grouped_fp8_gemm_nt_masked_swiglu(*operands, case.routing, case.expected_m, **options)
     else:
-        swiglu.m_grouped_fp8_gemm_nt_ragged_swiglu(case.lhs, case.rhs, d, case.routing)
+        swiglu.m_grouped_fp8_gemm_nt_ragged_swiglu(*operands, case.routing, **options)
     return d
 
 
-def check(case, d):
+def check(case, d, activation=PLAIN):
     """Scales match each block's largest activation, data is one rounding from the rest, and dead rows are untouched."""
-    (data, scales), product = d, case.expected()
-    (gate, up), (gate_slack, up_slack) = (part.unflatten(-1, (2, -1, 128)).unbind(-3) for part in product)
-    value = F.silu(gate) * up
-    slack = 1e-4 * value.abs() + 1e-6 * up.abs()  # For the fast exponential and reciprocal.
-    if case.source.kind != "integer":  # The slope of SiLU is below 1.1.
-        slack += 1.1 * gate_slack * (up.abs() + up_slack) + F.silu(gate).abs() * up_slack
-    assert_matches(scales, Expected((value.abs().amax(-1) / 448).clamp(min=2.0**-126), slack.amax(-1) / 448))
-    assert_matches(data, Expected(*((part / scales[..., None]).flatten(-2) for part in (value, slack))))
+    (data, scales), parts = d, 1 + activation.gated
+    inner = data.shape[-1]
+    product, error = (x.unflatten(-1, (parts, -1))[..., :inner] for x in case.expected())
+    value = formula(activation, product.flatten(-2))
+    # For the fast exponential and reciprocal, or the fast tanh.
+    slack = (2e-3 if isinstance(activation, SoftCappedGLU) else 1e-4) * value.abs() + 1e-6 * product[..., -1, :].abs()
+    if case.source.kind != "integer":
+        corners = (product + error * error.new_tensor(signs)[:, None] for signs in product_of((-1, 1), repeat=parts))
+        slack += 1.1 * torch.stack([(formula(activation, x.flatten(-2)) - value).abs() for x in corners]).amax(0)
+
+    largest, its_slack = (F.pad(x, (0, -inner % 128)).unflatten(-1, (-1, 128)).amax(-1) for x in (value.abs(), slack))
+    assert_matches(scales, Expected((largest / 448).clamp(min=2.0**-126), its_slack / 448))
+    assert_matches(data, Expected(*(x / scales.repeat_interleave(128, -1)[..., :inner] for x in (value, slack))))
     assert_guards_intact(data)
     assert_guards_intact(scales)
+
+
+def run(device, form, sizes, inner, k, activation):
+    """`b` is cut from whole blocks, so that its gate and up rows each start one."""
+    parts = 1 + activation.gated
+    case = FORMS[form](device, sizes, parts * align(inner, 128), k)
+    b = bits(case.b).unflatten(-2, (parts, -1))[..., :inner, :].flatten(-3, -2).contiguous().view(FP8)
+    d = outputs(case, "row_slice", inner=inner)
+    check(case, launch(case, d, (b, case.scale_b), activation=activation), activation)
+
+
+@every_form
+@pytest.mark.parametrize(
+    "activation",
+    [PLAIN, SwiGLU(7, 1.702, 1), SwiGLU(2, limit_after=True), SoftCappedGLU(4, 25), GeGLU(), ReLU2()],
+    ids=repr,
+)
+def test_each_activation_and_partial_blocks(device, form, activation):
+    for sizes, inner in ([3, 0, 17], 32), ([30, 41], 288), ([150, 0, 70], 224), ([9, 1], 320):
+        run(device, form, sizes, inner, 400, activation)
 
 
 @every_form
@@ -127,9 +158,10 @@ def test_a_bad_output_is_named(form, spoil, error, name):
 
 
 @every_form
-def test_inner_must_be_whole_blocks(form):
-    case = FORMS[form]("cpu", [20], 384, 128)
-    with pytest.raises(InputError, match="`b`"):
+@pytest.mark.parametrize(("n", "message"), [(224, "`b` has 224 rows"), (384, "scales of `b` .* each start a block")])
+def test_a_bad_weight_is_named(form, n, message):
+    case = FORMS[form]("cpu", [20], n, 128)
+    with pytest.raises(InputError, match=message):
         launch(case, outputs(case))
 
 

@@ -5,11 +5,15 @@ from functools import partial
 import pytest
 import torch
 
+from deep_gemm.activation import ReLU2, SwiGLU
 from deep_gemm.configs import dense, grouped, tactic
-from deep_gemm.configs.epilogues import DIRECT, SPLIT_K, STAGED_16, STAGED_32
+from deep_gemm.configs.epilogues import DIRECT, GATED, SPLIT_K, STAGED_16, STAGED_32, UNGATED, Linear
+from deep_gemm.configs.experts import few_tokens, sorted_pairs
 from deep_gemm.configs.formats import FP8
 from deep_gemm.configs.tactic import ClusterShape
 from deep_gemm.runtime import plan
+from tests import test_swiglu
+from tests.support import moe
 from tests.support.cases import Contiguous, Dense, KGrouped, Masked
 from tests.support.settings import sm_budget
 from tests.support.tensors import align
@@ -127,3 +131,86 @@ def test_k_grouped(config, force):
         force(grouped, "choose_k_grouped", lambda problem, cluster=cluster: tactic.persistent(problem, config, cluster))
         with sm_budget(4):
             KGrouped("cuda", form, [256, 0, 1664, 128], 408, 392, dtype=dtype, c=None, operands=operands).run()
+
+
+def in_fp8(*lists):
+    return [config for configs in lists for config in configs if config.formats == FP8]
+
+
+def is_first(config):
+    """Whether it can be the first GEMM of an expert layer. The others can be the second."""
+    return not isinstance(config.epilogue, Linear)
+
+
+def activation_for(config):
+    return ReLU2() if is_first(config) and not config.epilogue.gated else SwiGLU(2, 1.702, 1)
+
+
+def grouped_tactics(config):
+    """On 6 SMs, so that each CTA takes several tiles."""
+    plain = grouped.m_grouped_tactic(config, 6, False, False)
+    yield from (plain, plain._replace(even_waves=True, stream_b=True), plain._replace(claims_tiles=True))
+    yield plain._replace(even_waves=True, claims_tiles=True, ctas=40)
+    if not config.row_loader:
+        yield grouped.m_grouped_tactic(config, 6, True, False)
+
+
+def expert_layers(config, tokens, top_k):
+    """With partial blocks everywhere: one with block scales, and one with row scales and weights on the input."""
+    options = {"hidden": 1440, "inner": 416, "total": 8, "activation": activation_for(config)}
+    more = {"row_scales": True, "biases": torch.bfloat16, "weights_on_input": True}
+    calls = moe.layer("cuda", tokens, top_k, 7, **options), moe.layer("cuda", tokens, 1, 7, **options, **more)
+    for call in calls:
+        call["topk_ids"][::2, 0] = 5  # A hot expert, an empty one, and id 7 is skipped.
+        call["topk_ids"].masked_fill_(call["topk_ids"] == 2, 0)
+    return calls
+
+
+IN_LAYERS = [c for c in in_fp8(grouped.SWAP_AB, grouped.GATHERING, grouped.M_GROUPED) if c.epilogue != STAGED_32]
+
+
+@named(in_fp8(dense.STANDARD), GATED, UNGATED)
+def test_dense_activations(config, force):
+    for cluster in PAIRS:
+        force(dense, "choose", lambda problem, cluster=cluster: tactic.persistent(problem, config, cluster))
+        with sm_budget(4):
+            test_swiglu.run("cuda", "dense", [2 * config.rows + 21], 544, 1552, activation_for(config))
+
+
+@named(filter(is_first, IN_LAYERS))
+def test_grouped_activations(config, force):
+    for chosen in grouped_tactics(config):
+        force(grouped, "choose_m_grouped", lambda *_, chosen=chosen: chosen)
+        for form in ("ragged", "masked"):
+            test_swiglu.run("cuda", form, [1, 0, 64, 65, 300, 17], 416, 1040, activation_for(config))
+
+
+@named(IN_LAYERS)
+def test_a_layer_of_four_launches(config, force):
+    usual, calls = sorted_pairs.choose, expert_layers(config, 2 * config.rows + 37, 3)
+    for chosen in grouped_tactics(config):
+
+        def choose(layer, limits, chosen=chosen):
+            first, second = usual(layer, limits)
+            return (chosen, second) if is_first(config) else (first, chosen)
+
+        force(sorted_pairs, "choose", choose)
+        for call in calls:
+            moe.run(call)
+
+
+@named(in_fp8(few_tokens.CONFIGS))
+def test_a_layer_of_two_launches(config, force):
+    usual, calls = few_tokens.choose, [*expert_layers(config, 1, 3), *expert_layers(config, config.rows - 1, 3)]
+    force(sorted_pairs, "choose", None)  # It must not come to that.
+    for count in (1, 2, 3, 8):
+
+        def choose(layer, limits, count=count):
+            first, second = usual(layer, limits)
+            if is_first(config):
+                return few_tokens.tactic(config, count**2), second
+            return first, few_tokens.tactic(config, -(-layer.hidden // config.columns) * count, count)
+
+        force(few_tokens, "choose", choose)
+        for call in calls:
+            moe.run(call)

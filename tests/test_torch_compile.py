@@ -15,7 +15,7 @@ from deep_gemm.ops.gemm import dense as dense_ops
 from deep_gemm.ops.gemm.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.ops.moe import fp8_moe
 from deep_gemm.testing import assert_bitwise_equal
-from tests import test_moe
+from tests.support import moe
 from tests.support.cases import BatchSum, Contiguous, Dense, KGrouped, Masked, PerHead, SkipHeadMid
 
 ROW_COUNTS = (300, 384, 517)  # Unlike any other size here, or torch would take them for the same symbol.
@@ -124,7 +124,8 @@ def cublaslt(device, m):
 
 
 def experts(device, m):
-    return fp8_moe, tuple(test_moe.layer(device, m).values())
+    call = moe.layer(device, m)
+    return fp8_moe, tuple(call[name] for name in moe.POSITIONAL)
 
 
 def gated(device, m):
