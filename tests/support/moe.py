@@ -1,5 +1,7 @@
 """Seeded calls of `fp8_moe`, and the layer that they stand for in plain FP32."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -118,17 +120,20 @@ def _dequantized(data, scales, parts):
     return data.float() * scales
 
 
-def through_fp8(x):
-    rows, columns = x.shape
+def through_fp8(x, dtype=torch.float32, ties=0):
+    """By way of `dtype`. Ties round up, down or to even, as `ties` is 1, -1 or 0."""
+    (rows, columns), x = x.shape, x.to(dtype)
     blocks = F.pad(x.float(), (0, -columns % 128)).view(rows, ceil_div(columns, 128), 128)
     scales = (blocks.abs().amax(2, keepdim=True) / 448).clamp(min=2.0**-126)
-    return ((blocks / scales).to(FP8).float() * scales).flatten(1)[:, :columns]
+    return ((blocks / scales * (1 + ties * 2**-20)).to(FP8).float() * scales).flatten(1)[:, :columns]
 
 
 def check(y, call):
     """Each row is near the FP32 layer's, and the whole is much nearer to a layer that casts its activations too."""
     assert (y.shape, y.dtype) == (call["x"].shape, call["x"].dtype)
-    exact, *rounded = in_fp32(call, lambda x: x, through_fp8, lambda x: through_fp8(x.bfloat16()))
+    # Two launches pass BF16 between them. That makes ties common, and the last bit of a scale decides them.
+    by_bf16 = [partial(through_fp8, dtype=torch.bfloat16, ties=ties) for ties in (-1, 0, 1) if len(y) <= 16]
+    exact, *rounded = in_fp32(call, lambda x: x, through_fp8, *by_bf16)
     errors, norms = (y - exact).norm(dim=1), exact.norm(dim=1)
     wrong = torch.where(~(errors <= ROW_TOLERANCE * norms))[0][:20]
     assert not len(wrong), f"of {len(y)} rows, {wrong.tolist()} are off by {(errors / norms)[wrong].tolist()}"
