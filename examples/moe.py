@@ -50,7 +50,8 @@ def main() -> None:
     total = torch.zeros_like(expected)
     for first in (0, experts // 2):
         local_gate_up, local_down = ([part[first : first + experts // 2] for part in pair] for pair in (gate_up, down))
-        total += fp8_moe(x, local_gate_up, local_down, topk_ids, topk_weights, first_expert=first)
+        place = {"first_expert": first, "total_experts": experts}
+        total += fp8_moe(x, local_gate_up, local_down, topk_ids, topk_weights, **place)
     print(f"two ranks: {(total - y).norm() / total.norm():.1%} from the whole layer")
 
 

@@ -1,4 +1,5 @@
-"""Measures the host's time for one `fp8_gemm_nt` call, beside `torch._scaled_mm` with the same block scales.
+"""Measures the host's time for one `fp8_gemm_nt` call, beside `torch._scaled_mm` with the same block scales, and
+for one warm `fp8_moe` call.
 
     python tools/host_time.py
 
@@ -63,6 +64,27 @@ def report(title: str, samples: dict[str, list[float]]) -> None:
         print(f"{title + ', ' + statistic.__name__:<26}{ours:12.2f}{theirs:19.2f}{ours / theirs:8.2f}")
 
 
+def layer_microseconds(tokens: int, in_place: bool) -> list[float]:
+    """Of warm calls of a small expert layer."""
+    experts, top_k, hidden, inner = 32, 8, 1024, 256
+
+    def weights(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+        data, scales = per_block_cast_to_fp8(torch.randn(experts * n, k, device="cuda") / k**0.5)
+        return data.view(experts, n, k), scales.view(experts, n // 128, k // 128)
+
+    x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device="cuda")
+    factors, ids = torch.rand(tokens, experts, device="cuda").topk(top_k)
+    operands = x, weights(2 * inner, hidden), weights(hidden, inner), ids, factors
+    call, times = partial(deep_gemm.fp8_moe, *operands, out=x if in_place else None), []
+    for turn in range(2048):
+        if turn % ROUND == 0:
+            torch.cuda.synchronize()
+        start = time.perf_counter_ns()
+        call()
+        times.append((time.perf_counter_ns() - start) / 1e3)
+    return times[ROUND:]
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This needs a Hopper GPU, and torch sees none.")
@@ -80,6 +102,11 @@ def main() -> None:
     report("new M", microseconds(operands, unseen[0::2]))
     plan.cache.clear()  # The kernels stay loaded.
     report("new M, unplanned", microseconds(operands, unseen[1::2]))
+
+    print(f"\n{'fp8_moe, warm, median':<26}{'new output':>12}{'out=x':>19}")
+    for tokens in (1, 64, 1024):
+        new, in_place = (statistics.median(layer_microseconds(tokens, in_place)) for in_place in (False, True))
+        print(f"{f'tokens={tokens}':<26}{new:12.2f}{in_place:19.2f}")
 
 
 if __name__ == "__main__":

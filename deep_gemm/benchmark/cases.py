@@ -14,7 +14,8 @@ _EXPERTS = [(4096, 7168), (7168, 2048)]
 _ROUTINGS = [(4, 8192), (8, 4096), (32, 256), (32, 48)]  # Groups, and their mean rows.
 _MASKED_ROUTINGS = [(6, 1024), (32, 192), (32, 20), (6, 20)]
 _K_ROUTINGS = [(4, 8192), (16, 2048)]  # Groups, and their mean K.
-_LAYERS = [(128, 2048, 768), (32, 7168, 2048)]  # Experts, hidden and inner: Qwen3-30B-A3B, and part of DeepSeek-V3.
+# Inner, hidden, experts here and in all: Qwen3-30B-A3B, and an eighth of DeepSeek-V3, cut by columns and by experts.
+_LAYERS = [(768, 2048, 128, 128), (256, 7168, 256, 256), (2048, 7168, 32, 256)]
 _HEADS = [(128, 512, 128), (8, 4096, 1024)]  # Heads, rank and width.
 _TOKENS = [4, 32, 128, 4096]
 
@@ -38,6 +39,7 @@ class Case:
     n: int
     k: int
     groups: int = 1
+    total_groups: int = 0  # Of an expert layer: on all GPUs together.
 
     @property
     def label(self) -> str:
@@ -50,7 +52,8 @@ class Case:
     @property
     def _shape(self) -> str:
         shape = f"{self.m}x{self.n}x{self.k}"
-        return shape if self.groups == 1 else f"{self.groups}g {shape}"
+        share = f"/{self.total_groups}" if self.total_groups > self.groups else ""
+        return shape if self.groups == 1 else f"{self.groups}{share}g {shape}"
 
     def draw(self, mean: int) -> tuple[int, list[int]]:
         """A seed for the data, and group sizes within 30% of `mean`. Cases of one shape get the same."""
@@ -107,7 +110,7 @@ SUITES = {
         *(Case("fp8_heads", m, width, rank, heads) for heads, rank, width in _HEADS for m in _TOKENS),
         *(Case("skip_head_mid", m, n, 512) for m in (128, 4096) for n in (8192, 32768)),
     ],
-    "moe": [Case("moe", m, inner, hidden, g) for g, hidden, inner in _LAYERS for m in (1, 32, 256, 4096)],
+    "moe": [Case("moe", m, *layer) for layer in _LAYERS for m in (1, 8, 64, 512, 4096)],
     "quantize": [Case(cast, 8192, 0, 7168) for cast in CASTS],
     "linear": [Case("linear", 8192, 4096, 7168)],
     "logits": [Case("logits", m, n, 128) for m in (2048, 4096) for n in (4096, 16384, 65536)],

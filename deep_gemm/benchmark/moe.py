@@ -1,17 +1,16 @@
-"""A whole expert layer, beside the same layer built from contiguous GEMMs. A case's `n` is inner and its `k` hidden."""
+"""A whole expert layer, beside those of vLLM and Humming. A case's `n` is inner and its `k` hidden."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from deep_gemm.benchmark import moe_rivals
 from deep_gemm.benchmark.cases import Case
-from deep_gemm.benchmark.padded_moe import padded_moe
-from deep_gemm.benchmark.problem import BLOCK, Contender, Libraries, Problem, check_rows, random_operand
+from deep_gemm.benchmark.problem import BLOCK, Contender, Libraries, Problem, check_rows, gaussian, random_operand
 from deep_gemm.benchmark.results import OURS
 from deep_gemm.ops.moe import fp8_moe
 from deep_gemm.ops.quantize import Quantized
@@ -19,42 +18,42 @@ from deep_gemm.testing import count_bytes
 
 _TOP_K = 8
 _TOLERANCE = 0.1  # Rounding the inputs of both GEMMs to E4M3 moves a row by about 0.05.
-_TUNING_TOKENS = 4096
-_PAUSE_CYCLES = 4_000_000  # Long enough for the host to queue all of the baseline's launches.
+_PAUSE_CYCLES = 4_000_000  # Long enough for the host to queue all of a rival's launches.
+_MAX_ROUTINGS = 16
 
 
 def layer(case: Case, libraries: Libraries) -> Problem:
-    """Every token picks its experts evenly from those that are here. Without a peer, the baseline has our GEMMs."""
-    experts, inner, hidden = case.groups, case.n, case.k
+    """Every token picks its experts evenly from all of them. The first `case.groups` are on this GPU."""
+    experts, total, inner, hidden = case.groups, case.total_groups or case.groups, case.n, case.k
     gate_up, down = _weights(experts, 2 * inner, hidden), _weights(experts, hidden, inner)
-    x, ids, weights = _tokens(case.m, hidden, experts)
-    expected = _fp32_layer(x, gate_up, down, ids, weights)
-    # In place of copies of the weights: even a single token moves on through all the experts, which keeps them cold.
-    routings = [(ids + shift) % experts for shift in range(0, experts, _TOP_K)]
+    x, (ids, weights) = gaussian(case.m, hidden), _route(case.m, experts, total)
+    here = ids < experts
+    touched, ranks = ids[here].unique(return_inverse=True)
+    # In place of copies of the weights: even a single token moves on through the experts, which keeps them cold.
+    count, order = min(max(experts // len(touched), 2), _MAX_ROUTINGS), torch.randperm(experts, dtype=torch.int32)
+    routings = [ids.masked_scatter(here, order[(ranks + i * len(touched)) % experts]) for i in range(count)]
+    expected = _fp32_layer(x, gate_up, down, routings[0], weights)
 
-    if "DeepGEMM" in libraries:
-        rival, gemm = "DeepGEMM", libraries["DeepGEMM"].m_grouped_fp8_gemm_nt_contiguous
-    else:
-        rival, gemm = "padded", partial(libraries[OURS].m_grouped_fp8_gemm_nt_contiguous, ensure_zero_padding=False)
-    layers: dict[str, Callable[..., Tensor]] = {OURS: fp8_moe, rival: partial(padded_moe, gemm)}
+    table = torch.arange(total, dtype=torch.int32)
+    table[experts:] = -1
+    inputs = moe_rivals.Inputs(x, gate_up, down, weights, total, table if experts < total else None)
+    ours = partial(fp8_moe, x, gate_up, down, topk_weights=weights, total_experts=total)
+    # A rival is set up by its check, so that a failure there keeps only that rival out.
+    rivals = {name: cache(make) for name, make in moe_rivals.installed(inputs).items()}
     errors: dict[str, float] = {}
 
     def call(name: str, i: int) -> Tensor:
-        return layers[name](x, gate_up, down, routings[i], weights)
+        return ours(routings[i]) if name == OURS else rivals[name]()(routings[i])
 
     def check(name: str) -> None:
-        if name == rival and x.is_cuda:  # Inductor lays its kernels out for the first size that it sees.
-            with x.device:
-                many, *routing = _tokens(_TUNING_TOKENS, hidden, experts)
-            layers[name](many, gate_up, down, *routing)
         y = call(name, 0)
         check_rows(y, expected, _TOLERANCE)
         errors[name] = float((y - expected).norm() / expected.norm())
 
     return Problem(
-        {name: Contender(partial(call, name), partial(check, name)) for name in layers},
-        flops=6 * ids.numel() * inner * hidden,
-        bytes=count_bytes(gate_up, down) // experts * len(ids.unique()) + 2 * x.nbytes,
+        {name: Contender(partial(call, name), partial(check, name)) for name in (OURS, *rivals)},
+        flops=6 * len(ranks) * inner * hidden,
+        bytes=count_bytes(gate_up, down) // experts * len(touched) + 2 * x.nbytes,
         copies=len(routings),
         pause_cycles=_PAUSE_CYCLES,
         errors=errors,
@@ -67,12 +66,14 @@ def _weights(experts: int, rows: int, k: int) -> Quantized:
     return torch.stack(data), torch.stack(scales) / k**0.5
 
 
-def _tokens(count: int, hidden: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Tokens, their ids and their weights. The first token takes the first experts."""
-    scores = torch.randn(count, experts)
-    scores[0, :_TOP_K] += 100
-    best, ids = scores.topk(_TOP_K)
-    return torch.randn(count, hidden, dtype=torch.bfloat16), ids, best.softmax(dim=1)
+def _route(tokens: int, experts: int, total: int) -> tuple[Tensor, Tensor]:
+    """Ids and their weights. They are drawn until this GPU gets some work, and about its mean share."""
+    mean = tokens * _TOP_K * experts / total
+    while True:
+        scores, ids = torch.rand(tokens, total).topk(_TOP_K)
+        pairs = int((ids < experts).sum())
+        if pairs and abs(pairs - mean) < max(1, mean / 10):
+            return ids.int(), scores.softmax(dim=1)
 
 
 def _fp32_layer(x: Tensor, gate_up: Quantized, down: Quantized, ids: Tensor, weights: Tensor) -> Tensor:
@@ -81,7 +82,7 @@ def _fp32_layer(x: Tensor, gate_up: Quantized, down: Quantized, ids: Tensor, wei
         return rows @ blocks.view(data.shape).T
 
     y = torch.zeros(x.shape)
-    for expert in ids.unique().tolist():
+    for expert in ids[ids < len(down[0])].unique().tolist():
         tokens, slots = torch.where(ids == expert)
         gate, up = linear(x[tokens].float(), gate_up[0][expert], gate_up[1][expert]).chunk(2, dim=1)
         y[tokens] += weights[tokens, slots, None] * linear(silu(gate) * up, down[0][expert], down[1][expert])

@@ -13,6 +13,7 @@ from deep_gemm.benchmark.results import OURS, Report, Result, natural_unit, summ
 
 _BAR, _INK, _FAINT, _AHEAD, _BEHIND = "#7db3f5", "#111827", "#6b7280", "#047857", "#b91c1c"
 _RIVAL_COLORS = {"DeepGEMM": "#ea580c", "cuBLASLt": "#15803d", "torch.matmul": "#7c3aed"}
+_RIVAL_COLORS |= {"vLLM": "#f59e0b", "vLLM tuned": "#92400e", "Humming": "#db2777", "Humming grouped": "#0e7490"}
 _BASELINE_COLOR = _INK  # For the rivals that a suite brings itself.
 
 # In inches.

@@ -1,4 +1,4 @@
-"""Check and time the kernels beside cuBLASLt and DeepGEMM."""
+"""Check and time the kernels beside cuBLASLt, DeepGEMM, vLLM and Humming."""
 
 from __future__ import annotations
 
