@@ -5,11 +5,12 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from deep_gemm.benchmark.training import saved_for_backward
 from deep_gemm.errors import InputError
-from deep_gemm.nn import Fp8Linear, FrozenFp8Linear, fp8_linear, functional
+from deep_gemm.nn import Fp8Linear, FrozenFp8Linear, fp8_linear
 from deep_gemm.reference.quantize import cast_to_fp8
 from deep_gemm.testing import assert_bitwise_equal
 from tests.stub_driver import fake_hopper
@@ -52,6 +53,7 @@ def blocks(weight):
         ((256,), 256, 384, torch.bfloat16),
         ((3, 5, 11), 256, 384, torch.float16),
         ((), 256, 384, torch.bfloat16),
+        ((2, 1, 1, 1, 3, 1, 1, 1, 2), 256, 384, torch.bfloat16),
         ((131,), 100, 57, torch.float32),
     ],
 )
@@ -85,6 +87,49 @@ def test_strided_inputs_and_broadcast_gradients(device):
     layer, x, grad = problem(device, bias=False)
     strided = x.detach().T.contiguous().T.requires_grad_()
     assert_all_equal(step(layer, strided, grad[0, 0].expand_as(grad)), step(layer, x, grad.clone().fill_(grad[0, 0])))
+
+
+def test_leading_dimensions_that_are_not_one_matrix_and_a_strided_bias(device):
+    layer, x, grad = problem(device, (6, 25))
+    expected = step(layer, x, grad)
+    x, grad = (each.detach().transpose(0, 1).contiguous().transpose(0, 1) for each in (x, grad))
+    layer.bias.data = layer.bias.data.repeat_interleave(2)[::2]
+    *results, grad_bias = step(layer, x.requires_grad_(), grad)
+    assert_all_equal(results, expected[:3])
+    torch.testing.assert_close(grad_bias, expected[3])
+
+
+def test_a_kept_weight_changes_no_bit(device):
+    layer, x, grad = problem(device, k=200, n=130)
+    expected = step(layer, x, grad)
+    layer.requantize_weight = False
+    assert_all_equal(step(layer, x, grad), expected)
+
+
+@pytest.mark.parametrize("outliers", ["channels", "tokens"])
+def test_outliers_cost_the_weights_gradient_no_more_than_in_blocks_of_1x128(device, outliers):
+    layer, x, grad = problem(device, (512,), bias=False)
+    x = x.detach()
+    (x[:, 5::128] if outliers == "channels" else x[5::128]).mul_(10_000)
+    exact = grad.double().T @ x.double()
+    results = step(layer, x, grad)[1], product(*tokens(grad.T), *tokens(x.T), block_n=1).value
+    ours, finest = (((result - exact).norm(dim=0) / exact.norm(dim=0)).mean() for result in results)
+    assert ours < 1.1 * finest < 0.045
+
+
+def test_second_derivatives_raise():
+    layer, x, grad = problem("cpu")
+    (grad_x,) = torch.autograd.grad(layer(x), x, grad.requires_grad_(), create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad_x.sum().backward()
+
+
+def test_a_weight_changed_before_backward_raises():
+    layer, x, grad = problem("cpu")
+    y = layer(x)
+    layer.reset_parameters()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(grad)
 
 
 def test_the_output_may_be_changed_in_place(device):
@@ -122,23 +167,50 @@ def test_any_subset_may_be_trained(device, trained):
 def test_only_fp8_is_saved_for_backward():
     layer, x, grad = problem("cpu", (1024,))
     activations, weight = 1024 * 256 + 8 * 256 * 4, 384 * 256 + 3 * 2 * 4
-    assert saved_for_backward(layer, x) == activations + weight
+    assert saved_for_backward(layer, x) == activations
     assert activations + weight < saved_for_backward(nn.Linear(256, 384, dtype=torch.bfloat16), x)
 
     expected = step(layer, x, grad)
-    layer.requantize_weight = True
-    assert saved_for_backward(layer, x) == activations
+    layer.requantize_weight = False
+    assert saved_for_backward(layer, x) == activations + weight
     assert_all_equal(step(layer, x, grad), expected)
 
 
-def test_inference_prepares_no_transposes(monkeypatch):
+def test_layers_with_one_input_keep_one_copy_of_it(device):
+    (first, x, grad), (second, _, _) = problem(device), problem(device)
+    assert saved_for_backward(_Both(first, second), x * 1) == saved_for_backward(first, x)
+    _, _, *gradients = step(_Both(first, second), x, grad, lambda x: _Both(first, second)(x * 1))
+    assert_all_equal(gradients, [*step(first, x, grad)[2:], *step(second, x, grad)[2:]])
+
+
+class _Both(nn.Sequential):
+    def forward(self, x):
+        return self[0](x) + self[1](x)
+
+
+@pytest.mark.parametrize("leaf", [False, True])
+def test_an_input_that_changed_is_cast_again(leaf):
+    layer, x, grad = problem("cpu", bias=False)
+    hidden = x.detach().clone() if leaf else x * 1
+    layer(hidden)
+    (hidden.data if leaf else hidden).mul_(3)
+    assert_all_equal(torch.autograd.grad(layer(hidden), layer.weight, grad), step(layer, x.detach() * 3, grad)[1:])
+
+
+def test_a_shared_copy_goes_with_its_input():
     layer, x, _ = problem("cpu")
+    hidden = x * 1
+    copy = StorageWeakRef(layer(hidden).grad_fn.saved_tensors[-1].untyped_storage())
+    del hidden
+    assert copy.expired()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_gives_the_same_bits(device, mode):
+    layer, x, _ = problem(device)
     expected = layer(x)
-    monkeypatch.delattr(functional, "per_token_cast_to_fp8_and_transpose")
-    monkeypatch.delattr(functional, "per_block_cast_to_fp8_and_transpose")
-    for mode in (torch.no_grad, torch.inference_mode):
-        with mode():
-            assert_bitwise_equal(layer(x), expected)
+    with mode():
+        assert_bitwise_equal(layer(x), expected)
 
 
 @pytest.mark.parametrize("leading", [(), (5,), (2, 5)])
@@ -174,7 +246,7 @@ def test_the_result_of_a_collective_reaches_the_kernels_by_its_own_address():
     with fake_hopper() as driver:
         step(layer, AsyncCollectiveTensor(x.detach()).requires_grad_(), AsyncCollectiveTensor(grad))
     read = [launch["source.address"] for launch in driver.launches if launch.name.startswith("cast")]
-    assert read == [x.data_ptr(), layer.weight.data_ptr(), grad.data_ptr()]
+    assert read == [x.data_ptr(), layer.weight.data_ptr(), grad.data_ptr(), layer.weight.data_ptr()]
 
 
 @pytest.mark.parametrize(

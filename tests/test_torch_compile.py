@@ -6,11 +6,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import deep_gemm
 from deep_gemm import utils
 from deep_gemm.nn import Fp8Linear, FrozenFp8Linear
 from deep_gemm.ops import library, repack
+from deep_gemm.ops import linear as linear_ops
 from deep_gemm.ops.gemm import dense as dense_ops
 from deep_gemm.ops.gemm.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.ops.moe import fp8_moe
@@ -119,6 +121,16 @@ def copies(device, m):
     return call, (x, torch.tensor([256, 640], dtype=torch.int32, device=device))
 
 
+def linear(device, m):
+    def call(x, weight, grad):
+        y, x_t, _ = linear_ops.forward(x, weight, None, "e4m3", None, None, True, False)
+        return y, *linear_ops.backward(grad, weight, None, x_t, 640, x.dtype, weight.dtype)
+
+    torch.manual_seed(m)
+    shapes = (m, 640), (256, 640), (m, 256)
+    return call, tuple(torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes)
+
+
 def cublaslt(device, m):
     return gemm("cublaslt_gemm_nt", Dense(device, m, 256, 128, operands="bf16", c="in_place"), ...)
 
@@ -173,7 +185,7 @@ def skip_head_mid(device, m):
 PROGRAMS = {
     **{build.__name__: build for build in (bf16_dense, bf16_masked, bf16_k_grouped, einsums, skip_head_mid)},
     **{build.__name__: build for build in (experts, gated)},
-    **{build.__name__: build for build in (packed_scales, product, copies, cublaslt)},
+    **{build.__name__: build for build in (packed_scales, product, copies, cublaslt, linear)},
     **{build.__name__: build for build in (dense, dense_with_epilogue, accumulating, casts)},
     **{build.__name__: build for build in (row_ids, prefix_sums, ragged, masked)},
     "k_grouped_nt": k_grouped("nt"),
@@ -263,12 +275,28 @@ def test_a_layer_trains_in_one_graph(device, backend):
     # Inductor would sum a bias's gradient in an order of its own.
     layer = Fp8Linear(256, 640, bias=backend != "inductor", device=device, dtype=torch.bfloat16)
     compiled = torch.compile(layer, fullgraph=True, backend=backend)
-    for m in (*ROW_COUNTS, 129):  # Up to 128 tokens have one scale, and torch specialises on a size of 1.
+    for m in (*ROW_COUNTS, 129, 7):
         x = torch.randn(m, 256, dtype=torch.bfloat16, device=device, requires_grad=True)
         grad = x.new_empty(m, 640).normal_()
         torch._dynamo.mark_dynamic(x, 0)
         results = [(y, torch.autograd.grad(y, [x, *layer.parameters()], grad)) for y in (compiled(x), layer(x))]
         assert_same(*results)
+
+
+def test_both_layers_train_in_one_graph_with_autocast_and_recomputation(device):
+    frozen = FrozenFp8Linear(*utils.per_block_cast_to_fp8(torch.randn(640, 256, device=device)))
+    layers = torch.nn.Sequential(frozen, Fp8Linear(640, 256, device=device, requantize_weight=False))
+
+    def forward(x):
+        with torch.autocast(device, torch.bfloat16):
+            return checkpoint(layers, x, use_reentrant=False)
+
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager")
+    for length in (7, 64, 150):
+        x = torch.randn(2, length, 256, device=device, requires_grad=True)
+        grad = torch.randn_like(x, dtype=torch.bfloat16)
+        torch._dynamo.mark_dynamic(x, 1)
+        assert_same(*[(y, torch.autograd.grad(y, [x, *layers.parameters()], grad)) for y in (compiled(x), forward(x))])
 
 
 def test_a_checkpoint_layer_infers_in_one_graph(device):

@@ -1,6 +1,8 @@
 """Measures the host's time for one `fp8_gemm_nt` call, beside `torch._scaled_mm` with the same block scales, and
 for one warm `fp8_moe` call.
 
+It also times the linear layers, beside a BF16 `nn.Linear`.
+
     python tools/host_time.py
 
 A warm call repeats its shape. A call with a new M has an M that the process has never used, as each prefill step does.
@@ -19,6 +21,7 @@ from functools import partial
 import torch
 
 import deep_gemm
+from deep_gemm.nn import Fp8Linear, FrozenFp8Linear
 from deep_gemm.runtime import plan
 from deep_gemm.utils import per_block_cast_to_fp8, per_token_cast_to_fp8
 
@@ -44,7 +47,29 @@ class Operands:
         }
 
 
-def microseconds(operands: Operands, ms: list[int]) -> dict[str, list[float]]:
+class Layers:
+    """A frozen layer's forward pass, or both passes of a trained one."""
+
+    def __init__(self, trained: bool) -> None:
+        plain = torch.nn.Linear(K, N, bias=False, device="cuda", dtype=torch.bfloat16).requires_grad_(trained)
+        ours: torch.nn.Module = FrozenFp8Linear(*per_block_cast_to_fp8(plain.weight.detach()))
+        if trained:
+            ours = Fp8Linear(K, N, bias=False, device="cuda", dtype=torch.bfloat16)
+        self.layers, self.trained = {"deep_gemm": ours, "torch": plain}, trained
+
+    def calls(self, m: int) -> dict[str, Call]:
+        x, grad = (torch.randn(1, m, width, dtype=torch.bfloat16, device="cuda") for width in (K, N))
+
+        def step(layer: torch.nn.Module) -> object:
+            return torch.autograd.grad(layer(x), [x, *layer.parameters()], grad)
+
+        x.requires_grad_(self.trained)
+        return {
+            name: partial(step, layer) if self.trained else partial(layer, x) for name, layer in self.layers.items()
+        }
+
+
+def microseconds(operands: Operands | Layers, ms: list[int]) -> dict[str, list[float]]:
     """Times one call for each M. The libraries take turns, a round at a time."""
     samples: dict[str, list[float]] = {"deep_gemm": [], "torch": []}
     for first in range(0, len(ms), ROUND):
@@ -107,6 +132,11 @@ def main() -> None:
     for tokens in (1, 64, 1024):
         new, in_place = (statistics.median(layer_microseconds(tokens, in_place)) for in_place in (False, True))
         print(f"{f'tokens={tokens}':<26}{new:12.2f}{in_place:19.2f}")
+
+    print(f"\n{'':<26}{'deep_gemm':>12}{'nn.Linear':>19}{'ratio':>8}")
+    for title, layers, m in ("frozen layer", Layers(trained=False), 1), ("training step", Layers(trained=True), WARM_M):
+        microseconds(layers, [m] * ROUND)
+        report(title, microseconds(layers, [m] * 1024))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def convert(
-    model: Model, filter: Callable[[str, nn.Linear], bool] | None = None, *, requantize_weight: bool = False
+    model: Model, filter: Callable[[str, nn.Linear], bool] | None = None, *, requantize_weight: bool = True
 ) -> Model:
     """Turns each `nn.Linear` that `filter(name, layer)` accepts into an `Fp8Linear`, in place, and returns `model`.
 

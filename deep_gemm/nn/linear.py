@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from deep_gemm.errors import InputError
 from deep_gemm.mxfp4 import Mxfp4Weight
 from deep_gemm.nn import mxfp4, scales
-from deep_gemm.nn.functional import fp8_linear
+from deep_gemm.nn.functional import fp8_linear, linear
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # By their bytes.
 
@@ -19,8 +19,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # By their bytes.
 class Fp8Linear(nn.Linear):
     """`nn.Linear` whose three products run in FP8. Its parameters, and so its `state_dict`, are `nn.Linear`'s.
 
-    `requantize_weight` trades one more pass over the weight for not keeping its FP8 copy until the backward pass. Set
-    it under FSDP, where that copy would be unsharded.
+    The backward pass quantises the weight again. `requantize_weight=False` saves that read by keeping an FP8 copy until
+    then, which under FSDP is unsharded.
     """
 
     def __init__(
@@ -31,13 +31,13 @@ class Fp8Linear(nn.Linear):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
-        requantize_weight: bool = False,
+        requantize_weight: bool = True,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.requantize_weight = requantize_weight
 
     def forward(self, input: Tensor) -> Tensor:
-        return fp8_linear(input, self.weight, self.bias, requantize_weight=self.requantize_weight)
+        return linear(input, self.weight, None, "e4m3", self.bias, self.requantize_weight)
 
 
 class FrozenFp8Linear(nn.Module):
@@ -79,9 +79,12 @@ class FrozenFp8Linear(nn.Module):
         self.register_buffer("bias", None if bias is None else bias.detach())
 
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(weight := self.weight, Mxfp4Weight):
-            return fp8_linear(input, weight, self.bias)
-        return fp8_linear(input, (weight, self.weight_scale_inv), self.bias)
+        buffers: dict[str, Any] = self._buffers  # `Module.__getattr__` would add a quarter to the time of a call.
+        bias = buffers["bias"] if "bias" in buffers else self.bias  # noqa: SIM401
+        if "weight" in buffers and "weight_scale_inv" in buffers:
+            return linear(input, buffers["weight"], buffers["weight_scale_inv"], "e4m3", bias, True)
+        weight = self.weight
+        return fp8_linear(input, weight if isinstance(weight, Mxfp4Weight) else (weight, self.weight_scale_inv), bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

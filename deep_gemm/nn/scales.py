@@ -7,22 +7,12 @@ from torch import Tensor
 
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.errors import InputError
-
-BLOCKS = (128, 128), (32, 32), (1, 128)  # Rows and columns of a weight that share a scale.
+from deep_gemm.ops.linear import block_of
 
 # FP32 holds every value of each. Before 2.7, torch has no E8M0.
 _DTYPES = [
     getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float8_e8m0fnu") if hasattr(torch, name)
 ]
-
-
-def block_of(label: str, scales: Tensor, n: int, k: int) -> tuple[int, int]:
-    """The block that one of `scales` covers in an NxK weight. Where two of `BLOCKS` fit, they mean the same."""
-    for rows, columns in BLOCKS:
-        if scales.shape == (ceil_div(n, rows), ceil_div(k, columns)):
-            return rows, columns
-    shapes = (f"{ceil_div(n, rows), ceil_div(k, columns)} for {rows}x{columns} blocks" for rows, columns in BLOCKS)
-    raise InputError(f"{label} has shape {tuple(scales.shape)}, but a {n}x{k} weight needs {' or '.join(shapes)}")
 
 
 def for_kernels(label: str, scales: Tensor, n: int, k: int) -> Tensor:
