@@ -24,7 +24,11 @@ from deep_gemm.compat.aliases import (
     m_grouped_fp8_fp4_gemm_nt_masked,
 )
 from deep_gemm.compat.cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
-from deep_gemm.compat.logits import get_paged_mqa_logits_metadata
+from deep_gemm.compat.logits import (
+    fp8_fp4_mqa_logits_legacy,
+    get_mqa_logits_metadata_legacy,
+    get_paged_mqa_logits_metadata,
+)
 from deep_gemm.compat.mega_moe import fp8_mega_moe, mega_moe_pre_dispatch_sm90
 from deep_gemm.compat.settings import get_tc_util, set_block_size_multiple_of, set_ignore_compile_dims, set_tc_util
 from deep_gemm.errors import InputError, JitError
@@ -196,6 +200,8 @@ __all__ = [
     "cublaslt_gemm_nt",
     "cublaslt_gemm_tn",
     "cublaslt_gemm_tt",
+    "fp8_fp4_mqa_logits_legacy",
+    "get_mqa_logits_metadata_legacy",
     "get_paged_mqa_logits_metadata",
     "fp8_mega_moe",
     "mega_moe_pre_dispatch_sm90",

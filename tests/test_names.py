@@ -86,6 +86,8 @@ OPERATIONS = {
     "fp8_paged_mqa_logits": PAGED,
     "fp8_fp4_mqa_logits": MQA,
     "fp8_fp4_paged_mqa_logits": PAGED,
+    "fp8_fp4_mqa_logits_legacy": "q kv weights",
+    "get_mqa_logits_metadata_legacy": "cu_seq_len_k_start cu_seq_len_k_end",
     "get_paged_mqa_logits_metadata": "context_lens block_kv num_sms indices",
     "tf32_hc_prenorm_gemm": "a b d sqr_sum num_splits",
     "transform_sf_into_required_layout": "sf mn k recipe num_groups is_sfa disable_ue8m0_cast psum_layout",

@@ -1,4 +1,4 @@
-"""Show the GPU, compiler, cache and bundle, and what is wrong with them."""
+"""Show the GPU, compiler, cache, bundle and clients, and what is wrong with them."""
 
 from __future__ import annotations
 
@@ -17,10 +17,16 @@ import deep_gemm
 from deep_gemm._version import __version__
 from deep_gemm.cli.cache import damaged_entries, describe
 from deep_gemm.errors import JitError
+from deep_gemm.integrations import clients
 from deep_gemm.jit import bundle, environment, key, store, toolchain
 from deep_gemm.runtime import hardware
 
 _LOW_SPACE = 2**20  # Bytes: room for only a few more kernels.
+_CLIENT_CALLS = {
+    clients.VLLM: "calls fp8_gemm_nt for block-FP8 dense layers, and fp8_moe for block-FP8 and MXFP4 experts",
+    clients.SGLANG: "calls fp8_gemm_nt for block-FP8 dense layers and, with --moe-runner-backend deep_gemm, "
+    "fp8_moe for block-FP8 and MXFP4 experts",
+}
 
 
 class Fact(NamedTuple):
@@ -37,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    findings = [finding for topic in (_software, _gpus, _compilers, _kernels, _variables) for finding in topic()]
+    topics = _software, _gpus, _compilers, _kernels, _clients, _variables
+    findings = [finding for topic in topics for finding in topic()]
     for fact in findings:
         if isinstance(fact, Fact):
             print(f"{fact.label:<10} {fact.text}")
@@ -123,6 +130,31 @@ def _folder(label: str, folder: store.Store) -> Iterator[Fact | Problem]:
     for identity in folder.toolchains():
         if objection := toolchain.driver_objection(store.toolchain_version(identity)):
             yield Problem(f"the kernels from {identity} in {folder.root} cannot run: {objection}")
+
+
+def _clients() -> Iterator[Fact | Problem]:
+    """From pip's records, since importing a client takes many seconds."""
+    seen = []
+    for client, calls in _CLIENT_CALLS.items():
+        if version := clients.installed_version(client.package):
+            try:
+                client.check_loaded()
+                client.check()
+                clients.require(_has_hopper(), "there is no Hopper GPU")
+            except clients.Declined as reason:
+                calls = f"gets no layers from the plug-in: {reason}"
+            seen.append(f"{client.name} {version} {calls}")
+    if version := clients.installed_version("transformers"):
+        loader = "deep_gemm.integrations.transformers.from_pretrained"
+        seen.append(f"transformers {version} calls our kernels in a model loaded with {loader}")
+    for index, text in enumerate(seen or ["none of vLLM, SGLang and transformers is installed"]):
+        yield Fact("" if index else "clients", text)
+    if clients.installed_version("sgl-deep-gemm"):
+        yield Problem("sgl-deep-gemm owns the same folder as this package: uninstall both, then install one of them")
+
+
+def _has_hopper() -> bool:
+    return torch.cuda.is_available() and hardware.gpu(0).is_hopper
 
 
 def _variables() -> Iterator[Fact | Problem]:

@@ -1,0 +1,1 @@
+"""The ways into other libraries. None of them is a dependency, so nothing here imports one until it is used."""
