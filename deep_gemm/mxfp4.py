@@ -64,8 +64,10 @@ class Mxfp4Weight:
         experts, rows = indices[:batch_dims], indices[batch_dims] if len(indices) > batch_dims else slice(None)
         plain = all(x is not None and x is not ... and getattr(x, "ndim", 0) < 2 for x in experts)
         if plain and len(indices) <= batch_dims + 1 and isinstance(rows, slice):
-            start, stop, step = rows.indices(n := self.shape[-2])
-            if step == 1 and start <= stop and start % ops.ROW_MULTIPLE == 0 == stop % ops.ROW_MULTIPLE * (stop < n):
+            n = self.shape[-2]
+            start, stop = _bound(rows.start, 0, n), _bound(rows.stop, n, n)
+            aligned = start % ops.ROW_MULTIPLE == 0 and (stop == n or stop % ops.ROW_MULTIPLE == 0)
+            if aligned and start <= stop and (rows.step is None or rows.step == 1):
                 unit_rows = slice(start // Mxfp4.unit_rows, None if stop == n else stop // Mxfp4.unit_rows)
                 units, row_scales = self._units[experts], self._row_scales[experts]
                 return Mxfp4Weight(units[..., unit_rows, :, :], row_scales[..., rows, :], self._k)
@@ -154,6 +156,13 @@ def prepare_mxfp4(codes: Tensor, scales: Tensor, *, out: Mxfp4Weight | None = No
         for index in range(len(out)):
             prepare_mxfp4(codes[index], scales[index], out=out[index])
     return out
+
+
+def _bound(index: int | None, default: int, size: int) -> int:
+    """One end of a slice, as `slice.indices` gives it. The torch.compile of torch 2.11 cannot trace that method."""
+    if index is None:
+        return default
+    return max(index + size, 0) if index < 0 else min(index, size)
 
 
 def _check_weight(op: str, name: str, weight: Mxfp4Weight, shape: Sequence[int]) -> None:
