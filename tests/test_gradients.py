@@ -62,13 +62,44 @@ def test_an_output_that_is_a_view(device, view):
     assert_backward_raises(buffer)
 
 
-@pytest.mark.parametrize("kind", ["leaf", "view_of_leaf", "computed"])
-def test_an_output_that_needs_a_gradient_itself(device, kind):
-    (x, w), leaf = operands(device), torch.zeros(8, 16, device=device, requires_grad=True)
-    d = {"leaf": leaf, "view_of_leaf": leaf[:], "computed": leaf * 2}[kind]
+def test_an_output_that_has_a_history(device):
+    (x, w), d = operands(device), torch.zeros(8, 16, device=device, requires_grad=True) * 2
     deep_gemm.bf16_gemm_nt(x, w, d, d)
     torch.testing.assert_close(d.detach(), x.float() @ w.detach().float().T, rtol=1e-3, atol=1e-3)
     assert_backward_raises(d)
+
+
+@every_machine
+@every_example
+def test_a_leaf_that_needs_a_gradient_cannot_receive_a_result_that_needs_one(where, name):
+    with machine(where) as it:
+        example = EXAMPLES[name](it.device)
+        for output in example.written:
+            leaf = example.tensors[output].clone().requires_grad_()
+            with pytest.raises(deep_gemm.InputError, match="an output is a leaf"):
+                example(**needing_grad(example), **{output: leaf})
+            assert not leaf.float().any()
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:]], ids=["whole", "view"])
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
+def test_a_leaf_is_refused_under_torch_compile_too(device, view, backend):
+    """Nothing done to the leaf while tracing would reach the real one, which is used outside the graph."""
+
+    def fill(x, w, d):
+        deep_gemm.bf16_gemm_nt(x, w, view(d))
+
+    torch.compiler.reset()
+    leaf = torch.zeros(8, 16, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match="an output is a leaf"):
+        (torch.compile(fill, backend=backend) if backend else fill)(*operands(device), leaf)
+    assert not leaf.any()
+
+
+def test_a_leaf_cannot_be_both_input_and_output(device):
+    x = torch.randn(64, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+    with pytest.raises(deep_gemm.InputError, match="an output is a leaf"):
+        deep_gemm.bf16_gemm_nt(x, x.detach(), x)
 
 
 def test_overwriting_what_has_a_history_cuts_it(device):
@@ -149,6 +180,14 @@ def test_under_torch_compile_the_error_waits_for_backward(device, program, backe
     result, expected = (f(x, w, torch.zeros(8, 16, device=device)) for f in (compiled, program))
     torch.testing.assert_close(result, expected)
     assert_backward_raises(result)
+
+
+@pytest.mark.parametrize("history", [False, True])
+def test_an_output_that_is_used_outside_the_compiled_region(device, history):
+    torch.compiler.reset()
+    (x, w), d = operands(device), torch.zeros(8, 16, device=device, requires_grad=history) * 2
+    torch.compile(deep_gemm.bf16_gemm_nt, fullgraph=True, backend="aot_eager")(x, w, d)
+    assert_backward_raises(d, w.sum())
 
 
 @pytest.mark.heavy

@@ -53,6 +53,7 @@ def _autograd_kernel(operator: Any, label: Callable[[tuple[Any, ...]], str]) -> 
         if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
             raise NotImplementedError(f"{label(args)} has no forward-mode derivative")
         sources = [x for x in tensors if x.requires_grad] if torch.is_grad_enabled() else []
+        inputs = [x for i, x in enumerate(args) if i not in written and isinstance(x, Tensor)]
         outputs = [args[i] for i in written if args[i] is not None]
         if sources and torch._C._are_functorch_transforms_active():  # Those that differentiate always run backward.
             raise _no_backward_error(label(args))
@@ -61,26 +62,32 @@ def _autograd_kernel(operator: Any, label: Callable[[tuple[Any, ...]], str]) -> 
                 f"{label(args)}: an input needs a gradient, but an output was made in inference mode, so nothing could "
                 "record that it is lost. Call this in inference mode too, or under torch.no_grad()"
             )
+        if sources and any(map(_is_in_a_leaf, outputs)) and any(x.requires_grad for x in inputs):
+            raise InputError(
+                f"{label(args)}: an input needs a gradient, but an output is a leaf that needs one too, or a view of "
+                "one, so nothing could record that it is lost. Write to another tensor, or under torch.no_grad()"
+            )
         with torch._C._AutoDispatchBelowAutograd():
             results = operator(*args)
         if sources:
             for output in (*(results if isinstance(results, tuple) else [results]), *outputs):
-                if output is not None and output.is_floating_point():
+                if output is not None and output.is_floating_point() and not _is_in_a_leaf(output):
                     _refuse_backward(output, [x for x in sources if x is not output], label(args))
         return results
 
     return kernel
 
 
+def _is_in_a_leaf(x: Tensor) -> bool:
+    """Whether writing to `x` changes a leaf that needs a gradient. Such a tensor cannot be given a history."""
+    return any(each is not None and each.requires_grad and each.is_leaf for each in (x._base, x))
+
+
 def _refuse_backward(output: Tensor, sources: list[Tensor], op: str) -> None:
     """Makes a backward pass through `output` raise, with no copy."""
     if output._is_view():  # Those from `chunk` or made under `no_grad` would refuse a new history.
         torch._C._autograd._set_creation_meta(output, torch._C._autograd.CreationMeta.DEFAULT)
-    base = output if output._base is None else output._base
-    if not (base.is_leaf and base.requires_grad):
-        _NoBackward.apply(output, op, *sources)  # type: ignore[no-untyped-call]
-    elif sources:  # A leaf cannot be given a history.
-        base.register_hook(lambda grad: _operators.no_backward(grad, grad.shape, grad.dtype, op))
+    _NoBackward.apply(output, op, *sources)  # type: ignore[no-untyped-call]
 
 
 class _NoBackward(torch.autograd.Function):
