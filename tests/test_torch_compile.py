@@ -131,6 +131,15 @@ def linear(device, m):
     return call, tuple(torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes)
 
 
+def mxfp4(device, m):
+    def call(a, codes, scales, d):
+        deep_gemm.fp8_gemm_nt(a, deep_gemm.prepare_mxfp4(codes, scales), d)
+        return d
+
+    case = Dense(device, m, 256, 640).in_mxfp4()
+    return call, (case.lhs, *case.checkpoint, case.d)
+
+
 def cublaslt(device, m):
     return gemm("cublaslt_gemm_nt", Dense(device, m, 256, 128, operands="bf16", c="in_place"), ...)
 
@@ -184,7 +193,7 @@ def skip_head_mid(device, m):
 
 PROGRAMS = {
     **{build.__name__: build for build in (bf16_dense, bf16_masked, bf16_k_grouped, einsums, skip_head_mid)},
-    **{build.__name__: build for build in (experts, gated)},
+    **{build.__name__: build for build in (experts, gated, mxfp4)},
     **{build.__name__: build for build in (packed_scales, product, copies, cublaslt, linear)},
     **{build.__name__: build for build in (dense, dense_with_epilogue, accumulating, casts)},
     **{build.__name__: build for build in (row_ids, prefix_sums, ragged, masked)},
