@@ -5,8 +5,9 @@ import torch.nn.functional as F
 
 import deep_gemm
 from deep_gemm.activation import ReLU2, SwiGLU
+from tests.support import moe
 from tests.support.cases import Contiguous, Dense, Masked
-from tests.support.checks import assert_guards_intact
+from tests.support.checks import assert_guards_intact, assert_same_bits
 from tests.support.mxfp4 import checkpoint, decoded
 from tests.support.tensors import FP8, bits, blank, ceil_div
 
@@ -56,11 +57,11 @@ class Experts:
 
     def __init__(self, device, tokens, hidden=352, inner=160, gated=True, in_fp8=()):
         generator = torch.Generator().manual_seed(tokens)
-        self.x = torch.randn(tokens, hidden, generator=generator).bfloat16().to(device)
+        self.x = moe.inputs("cpu", tokens, 2, 4, hidden)["x"].to(device)
         self.weights, self.ids = torch.rand(tokens, 4, generator=generator).to(device).topk(2)
         self.activation = SwiGLU() if gated else ReLU2()
         for name, n, k in ("gate_up", inner * (1 + gated), hidden), ("down", hidden, inner):
-            stored = checkpoint(device, 4, n, k, exponents=(120, 123))
+            stored = [x.to(device) for x in checkpoint("cpu", 4, n, k, exponents=(120, 123))]
             setattr(self, name, self._in_fp8(decoded(*stored)) if name in in_fp8 else deep_gemm.prepare_mxfp4(*stored))
             setattr(self, f"bias_{name}", torch.randn(4, n, generator=generator).to(device))
 
@@ -69,14 +70,16 @@ class Experts:
         return deep_gemm.fp8_moe(self.x, self.gate_up, self.down, self.ids, self.weights, **options)
 
     def run(self, **options):
-        """Checks the result against the CPU's, for the same values in FP8."""
+        """Checks the result as that of an FP8 layer with the same values. On the CPU it has that layer's bits."""
         y = self.launch(**options)
         pairs = [w if isinstance(w, tuple) else self._in_fp8(w.dequantize()) for w in (self.gate_up, self.down)]
         pairs = [(data.cpu(), scales.cpu()) for data, scales in pairs]
         options = {name: x.cpu() if isinstance(x, torch.Tensor) else x for name, x in options.items()}
-        options = {"activation": self.activation} | options
-        expected = deep_gemm.fp8_moe(self.x.cpu(), *pairs, self.ids.cpu(), self.weights.cpu(), **options)
-        assert_rows_close(y.cpu(), expected, 0.04 if y.is_cuda else 0)
+        tensors = self.x.cpu(), *pairs, self.ids.cpu(), self.weights.cpu()
+        call = dict(zip(moe.POSITIONAL, tensors, strict=True)) | {"activation": self.activation} | options
+        moe.check(y.cpu(), call)
+        if not y.is_cuda:
+            assert_same_bits(y, deep_gemm.fp8_moe(**call))
         return y
 
     @staticmethod
