@@ -30,6 +30,7 @@ SMALL = [
     Case("mxfp4_dense", 5, 256, 256),
     *(Case(f"mxfp4_{kind}", 20, 128, 256, groups=3) for kind in ("contiguous", "masked", "prepare")),
     *(Case("moe", tokens, 128, 256, 16, total) for tokens, total in ((20, 16), (1, 64))),
+    Case("experts", 40, 128, 256, 16, 16),
     Case("logits", 40, 200, 128),
     Case("paged_logits", 2, 200, 128, groups=3),
     *(Case("prenorm", 20, 24, 512, splits) for splits in (1, 3)),

@@ -259,6 +259,7 @@ def test_every_operator_is_covered():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(prefix)}
     # These are compiled in their own test files.
     registered -= {prefix + name for name in ("mqa_logits", "paged_mqa_logits", "tf32_hc_prenorm_gemm", "no_backward")}
+    registered = {name for name in registered if not name.startswith(f"{prefix}experts_")}
     assert registered == {operator.name() for program in PROGRAMS for operator, _ in operator_calls(program, "cpu")}
 
 

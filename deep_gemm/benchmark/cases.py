@@ -113,6 +113,7 @@ SUITES = {
     "moe": [Case("moe", m, *layer) for layer in _LAYERS for m in (1, 8, 64, 512, 4096)],
     "quantize": [Case(cast, 8192, 0, 7168) for cast in CASTS],
     "linear": [Case("linear", 8192, 4096, 7168)],
+    "experts": [Case("experts", m, *_LAYERS[0]) for m in (4096, 16384)],
     "logits": [Case("logits", m, n, 128) for m in (2048, 4096) for n in (4096, 16384, 65536)],
     "paged_logits": [Case("paged_logits", m, n, 128, g) for g in (16, 64, 256) for m in (1, 2) for n in (8192, 32768)],
     "prenorm": [Case("prenorm", m, 24, k, g) for g in (1, 16) for m in (16, 128, 1024, 8192) for k in (16384, 28672)],

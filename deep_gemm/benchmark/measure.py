@@ -40,6 +40,7 @@ _BUILDERS: dict[str, Callable[[Case, Libraries], Problem]] = {
     "skip_head_mid": einsum.skip_head_mid,
     "moe": moe.layer,
     "linear": training.linear,
+    "experts": training.experts,
     "logits": logits.dense,
     "paged_logits": logits.paged,
     "prenorm": prenorm.prenorm,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Store, batches
+from deep_gemm.configs.gemm import ActivatedOutput, Activation, Gemm, LinearOutput, Store, batches
 from deep_gemm.configs.launch import Arg, Size, TensorMap, Values, under
 from deep_gemm.configs.params import (
     MATRIX,
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _TERMS = Struct.of(bias=MATRIX, scales=SCALES, alpha=FLOAT32, n=INT32)
 _HEAD_GAPS = Struct.of(width=INT32, right=INT32, gap=INT32)
 _LINEAR = Struct.of(d=MATRIX, store=Enum(Store), heads=_HEAD_GAPS, terms=_TERMS, c=MATRIX)
-_ACTIVATION = Struct.of(
+ACTIVATION = Struct.of(
     **dict.fromkeys(("gate_limit", "up_limit", "output_limit", "alpha", "cubic", "beta"), FLOAT32), soft_caps=INT32
 )
 
@@ -41,6 +41,12 @@ class Epilogue(Plugin):
 def _terms(gemm: Gemm, alpha: float | Arg) -> Values:
     scales = under("scales", scales_values(gemm.b.row_scales))
     return {**under("bias", bias_values(gemm.output.bias)), **scales, "alpha": alpha, "n": gemm.n}
+
+
+def activation_values(activation: Activation) -> Values:
+    constants = activation._replace(beta=activation.beta or -0.0)._asdict()  # -0 changes no bit.
+    del constants["gated"]
+    return constants
 
 
 class Linear(Epilogue):
@@ -113,7 +119,7 @@ class Ungated(Epilogue):
     """An activation, and a cast to FP8."""
 
     name, header, template = "activation", "epilogues/activation.cuh", "ActivationEpilogue"
-    params = Struct.of(d=MATRIX, scales=SCALES, terms=_TERMS, activation=_ACTIVATION)
+    params = Struct.of(d=MATRIX, scales=SCALES, terms=_TERMS, activation=ACTIVATION)
 
     def arguments(self, config: GemmConfig) -> tuple[str, ...]:
         return (str(self.gated).lower(),)
@@ -124,13 +130,11 @@ class Ungated(Epilogue):
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         output = gemm.output
         assert isinstance(output, ActivatedOutput)
-        constants = output.activation._replace(beta=output.activation.beta or -0.0)._asdict()  # -0 changes no bit.
-        del constants["gated"]
         return {
             **under("d", matrix_values(output.d)),
             **under("scales", scales_values(output.scales)),
             **under("terms", _terms(gemm, 1.0)),
-            **under("activation", constants),
+            **under("activation", activation_values(output.activation)),
         }
 
 

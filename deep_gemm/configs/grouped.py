@@ -43,6 +43,8 @@ SWAP_AB = tuple(
 )
 GATHERING = tuple(StandardConfig(rows, 256, FP8, GATED, _BY_ROWS, loaders.GATHER) for rows in (128,))
 K_GROUPED = (
+    *tiles(FP8, STAGED_16, {192: (128,)}, _BY_K),
+    *tiles(FP8, STAGED_32, {192: (128,)}, _BY_K),
     *tiles(FP8_PER_ROW, STAGED_16, {192: (128,)}, _BY_K),
     *tiles(FP8_PER_ROW, STAGED_32, {192: (128,)}, _BY_K),
     *tiles(BF16_TN, STAGED_16, {128: (256,)}, _BY_K),

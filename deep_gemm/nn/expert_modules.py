@@ -61,8 +61,9 @@ def holds_experts(module: nn.Module) -> bool:
 def layout_of(module: Any) -> ExpertLayout:
     """Raises `Unsupported` unless `fp8_moe` computes what `module` does. It reads no weight, so they may be meta."""
     kind = type(module).__name__
+    forward = vars(type(module)).get("original_class", type(module)).forward  # That from before `convert`.
     # transformers wraps the `forward` of such a class. One that a subclass overrides may compute anything.
-    if not all(hasattr(module, flag) for flag in _FLAGS) or not hasattr(type(module).forward, "__wrapped__"):
+    if not all(hasattr(module, flag) for flag in _FLAGS) or not hasattr(forward, "__wrapped__"):
         raise Unsupported(f"{kind} does not follow transformers' interface for experts")
     if getattr(module, "has_post_expert_norm", False):
         raise Unsupported(f"{kind} normalises each expert's output")

@@ -115,7 +115,11 @@ def _moe(
     """`total_experts` is 0 if the caller did not say."""
     constants = activations.unpack(activation)
     count = _check_sizes(call, x, constants.gated)
-    _check_routing(call, topk_ids, expert_map, first_expert, total_experts)
+    check_routing(call.check, len(x), topk_ids, topk_weights, expert_map, first_expert, total_experts)
+    if most_tokens(len(x)) * topk_ids.shape[1] > MAX_SIZE:
+        raise call.check.fail(
+            f"`topk_ids` has shape {tuple(topk_ids.shape)}, but may have at most about {MAX_SIZE} ids"
+        )
     if not call.on_gpu:
         gate_up, down = (expert_weights.for_reference(call, name) for name in ("w_gate_up", "w_down"))
         local = reference.local_experts(topk_ids, first_expert, expert_map)
@@ -205,16 +209,22 @@ def _check_sizes(call: Call, x: Tensor, gated: bool) -> int:
     return count
 
 
-def _check_routing(call: Call, ids: Tensor, table: Tensor | None, first_expert: int, total_experts: int) -> None:
-    check, tokens = call.check, len(call["x"])
+def check_routing(
+    check: Checker,
+    tokens: int,
+    ids: Tensor,
+    weights: Tensor,
+    table: Tensor | None,
+    first_expert: int,
+    total_experts: int,
+) -> None:
     check.tensor("topk_ids", ids, (torch.int32, torch.int64), 2)
-    check.tensor("topk_weights", call["topk_weights"], FLOAT_DTYPES, 2)
+    check.tensor("topk_weights", weights, FLOAT_DTYPES, 2)
     top_k = ids.shape[1]
     check.shape("topk_ids", ids, (tokens, top_k), "a row for each token of `x` needs")
-    check.shape("topk_weights", call["topk_weights"], ids.shape, "must match `topk_ids`, which has")
-    if top_k > MAX_TOP_K or most_tokens(tokens) * top_k > MAX_SIZE:
-        limits = f"{MAX_TOP_K} ids a token, and about {MAX_SIZE} in all"
-        raise check.fail(f"`topk_ids` has shape {tuple(ids.shape)}, but may have at most {limits}")
+    check.shape("topk_weights", weights, ids.shape, "must match `topk_ids`, which has")
+    if top_k > MAX_TOP_K:
+        raise check.fail(f"`topk_ids` has shape {tuple(ids.shape)}, but may have at most {MAX_TOP_K} ids a token")
     for name, value in ("first_expert", first_expert), ("total_experts", total_experts):
         if value > MAX_SIZE:
             raise check.fail(f"`{name}` is {value}, but may be at most {MAX_SIZE}")

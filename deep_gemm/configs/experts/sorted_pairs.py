@@ -9,7 +9,7 @@ from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.experts.layer import Buffers, Layer
 from deep_gemm.configs.formats import FP8, Formats
 from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, RowGroups, Store, fixed
-from deep_gemm.configs.launch import Launch, Limits, Step, View, under
+from deep_gemm.configs.launch import Arg, Launch, Limits, Step, View, under
 from deep_gemm.configs.params import BLOCK, MATRIX, SCALES, GroupLayout, LayoutKind, matrix_values, scales_values
 from deep_gemm.configs.problem import Problem
 from deep_gemm.configs.schedulers import CHOICES, choices_values
@@ -95,24 +95,29 @@ def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[S
     layout = GroupLayout(ends.address, LayoutKind.ENDS, experts, pairs, 1)
     activated = ActivatedOutput(inner.data, inner.scales, layer.activation, layer.bias_gate_up)
     down = LinearOutput(outputs, Store.TMA_STORE, bias=layer.bias_down)
+    weights = None if layer.weights_on_input else layer.choices.weights
+    local_pairs = layer.expected_rows * experts / layer.max_tokens
     return [
         *scratch,
         Launch(DISPATCH, dispatch, (min(layer.max_tokens, limits.sms),)),  # Every CTA reads all the ids.
         *first.launches(Gemm(tokens, layer.gate_up, activated, RowGroups(layout, sources=sources, claimed=claimed))),
         *second.launches(Gemm(inner, layer.down, down, RowGroups(layout), starts_early=True)),
-        _combine(layer, limits, outputs, rows),
+        combine(outputs, rows.address, weights, layer.out, layer.top_k, layer.max_tokens, local_pairs, limits),
     ]
 
 
-def _combine(layer: Layer, limits: Limits, outputs: View, rows: View) -> Launch:
-    vectors, local_pairs = layer.hidden // 8, layer.expected_rows * layer.choices.experts / layer.max_tokens
-    each = 4 if local_pairs < 4 and layer.max_tokens * vectors > 2048 * limits.sms else 1
+def combine(
+    outputs: View, rows: Arg, weights: View | None, y: View, top_k: int, tokens: int, local_pairs: float, limits: Limits
+) -> Launch:
+    """For up to `tokens` tokens, each of which has about `local_pairs` pairs that are not skipped."""
+    vectors = fixed(y.shape[1]) // 8
+    each = 4 if local_pairs < 4 and tokens * vectors > 2048 * limits.sms else 1
     values = {
-        **under("weights", scales_values(None if layer.weights_on_input else layer.choices.weights)),
-        **under("y", matrix_values(layer.out)),
+        **under("weights", scales_values(weights)),
+        **under("y", matrix_values(y)),
         "outputs": outputs.address,
-        "rows": rows.address,
+        "rows": rows,
         "vectors": vectors,
-        "top_k": layer.top_k,
+        "top_k": top_k,
     }
-    return Launch(COMBINE[each], values, (layer.x.shape[0], ceil_div(vectors, each * COMBINE[each].threads)))
+    return Launch(COMBINE[each], values, (y.shape[0], ceil_div(vectors, each * COMBINE[each].threads)))

@@ -35,7 +35,6 @@ struct Activation {
     // The only one with no gate.
     DG_DEVICE static float squared_relu(float up) { return up <= 0 ? 0 : up * up; }
 
-private:
     // Unlike `fminf`, these keep a NaN.
     DG_DEVICE static float at_most(float x, float limit) {
         asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));

@@ -55,7 +55,6 @@ struct Cast {
         }
     }
 
-private:
     template <bool kTransposed>
     static DG_DEVICE void cast(const Patch& patch, const Scales& scales, const Source& source, int64_t row,
                                int64_t column) {

@@ -1,0 +1,1 @@
+"""The steps that train experts. `nn/experts.py` checks what a user gives, and these trust it and each other."""

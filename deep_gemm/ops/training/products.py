@@ -1,0 +1,67 @@
+"""The two kinds of product in a training step: rows by their experts' weights, and the weights' gradients."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from deep_gemm.configs import grouped
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.formats import FP8
+from deep_gemm.configs.gemm import Gemm, KGroups, Operand, RowGroups
+from deep_gemm.configs.launch import Arg
+from deep_gemm.configs.params import BLOCK, GroupLayout, LayoutKind
+from deep_gemm.configs.problem import Problem
+from deep_gemm.ops import expert_weights
+from deep_gemm.ops.call import Call, M, most_rows
+from deep_gemm.ops.gemm import planning
+from deep_gemm.ops.operation import operation
+from deep_gemm.reference import training as reference
+
+
+@operation(
+    "experts_product",
+    writes=("d",),
+    always_computes=True,
+    ranges=lambda values: most_rows(values["m"]),
+    rows={"a": -2, "scale_a": -2, "d": -2},
+    any_strides={"scale_a": (-2, -1)},
+)
+def product(
+    call: Call,
+    a: Tensor,
+    scale_a: Tensor,
+    w: Tensor,
+    scale_w: Tensor,
+    format_w: str,
+    bias: Tensor | None,
+    ends: Tensor,
+    d: Tensor,
+    total_experts: int,
+    op: str,
+) -> None:
+    """`d = a @ w[e].T + bias[e]` on the rows of each expert e. `total_experts` would fill all the rows."""
+    if not call.on_gpu:
+        reference.product(a, scale_a, expert_weights.for_reference(call, "w"), bias, ends, d)
+    elif bias is not None and bias.stride(1) != 1:
+        call.again(bias=bias.contiguous())
+    elif len(a):
+        (b, copy), rows = expert_weights.for_kernels(call, "w"), most_rows(len(a))
+        groups = RowGroups(GroupLayout(Arg("ends"), LayoutKind.ENDS, len(ends), M, 1))
+        gemm = Gemm(Operand(FP8.a, call.view("a"), call.view("scale_a")), b, planning.linear_output(call), groups)
+        tactic = planning.choose_m_grouped(gemm, rows, ceil_div(rows, total_experts), call.limits)
+        call.run([*copy, *tactic.launches(gemm)])
+
+
+@operation("experts_weight_gradient", writes=("d",), always_computes=True, ranges=lambda _: None)
+def weight_gradient(
+    call: Call, a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, ends: Tensor, d: Tensor, op: str
+) -> None:
+    """`d[e] = a @ b.T` over the blocks of each expert e, for operands that were cast by columns: `b` in squares."""
+    if not call.on_gpu:
+        return reference.weight_gradient(a, scale_a, b, scale_b, ends, d)
+    length = a.shape[1]
+    groups = KGroups(GroupLayout(Arg("ends"), LayoutKind.ENDS, len(ends), length, 1), BLOCK, length // BLOCK)
+    lhs, rhs = (Operand(format, call.view(x), call.view(f"scale_{x}")) for x, format in zip("ab", FP8, strict=True))
+    gemm = Gemm(lhs, rhs, planning.linear_output(call), groups)
+    problem = Problem.of(gemm, len(a), call.limits)
+    call.run(planning.chosen(problem, grouped.choose_k_grouped(problem)).launches(gemm))
