@@ -3,6 +3,7 @@
 from deep_gemm import _environment
 from deep_gemm import activation as activation
 from deep_gemm import epilogue as epilogue
+from deep_gemm import integrations as integrations
 from deep_gemm import nn as nn
 from deep_gemm import testing as testing
 from deep_gemm import utils as utils

@@ -90,19 +90,11 @@ class FrozenFp8Linear(nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`model.bfloat16()` would cast the weight and round its scales. As integers, they only change device."""
-
-        def keeping_formats(tensor: Tensor) -> Tensor:
-            bits = tensor.view(_INTEGERS[tensor.element_size()])
-            moved = fn(bits)
-            # `model.type(dtype)` casts even integers.
-            return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
-
         if isinstance(self.weight, Mxfp4Weight):
-            self.weight = mxfp4.moved(self.weight, keeping_formats)
+            self.weight = mxfp4.moved(self.weight, lambda x: keeping_format(fn, x))
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return super()._apply(  # type: ignore[no-untyped-call]
-            lambda x: keeping_formats(x) if x is self.weight or x is self.weight_scale_inv else fn(x), recurse
+            lambda x: keeping_format(fn, x) if x is self.weight or x is self.weight_scale_inv else fn(x), recurse
         )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -147,6 +139,14 @@ class FrozenFp8Linear(nn.Module):
         if (ready.shape, ready.dtype) != (self.weight_scale_inv.shape, self.weight_scale_inv.dtype):
             self.weight_scale_inv = self.weight_scale_inv.new_empty(ready.shape, dtype=ready.dtype)
         return {**state_dict, scales_key: ready}
+
+
+def keeping_format(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """`model.bfloat16()` would cast a weight and round its scales. As integers, they only change device."""
+    bits = tensor.view(_INTEGERS[tensor.element_size()])
+    moved = fn(bits)
+    # `model.type(dtype)` casts even integers.
+    return moved.view(tensor.dtype) if moved.dtype == bits.dtype else tensor.to(moved.device)
 
 
 def _check_weight(label: str, weight: Tensor, shape: torch.Size | None = None) -> None:

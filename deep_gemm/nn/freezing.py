@@ -1,0 +1,156 @@
+"""Quantises a model's linear layers and experts once, and says how much of it that was."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.params import BLOCK
+from deep_gemm.jit.environment import logger
+from deep_gemm.mxfp4 import Mxfp4Weight
+from deep_gemm.nn import selection
+from deep_gemm.nn.conversion import _innermost_forward, _some
+from deep_gemm.nn.expert_modules import holds_experts, layout_of
+from deep_gemm.nn.frozen_experts import FrozenFp8Experts
+from deep_gemm.nn.linear import FrozenFp8Linear
+from deep_gemm.ops.checks import FLOAT_DTYPES
+from deep_gemm.ops.gemm.operands import Pair, Weights
+from deep_gemm.ops.quantize import per_block_cast_to_fp8
+
+Model = TypeVar("Model", bound=nn.Module)
+FROZEN = FrozenFp8Linear, FrozenFp8Experts
+
+_MODULE_ATTRIBUTES = set(vars(nn.Module()))
+
+
+class FrozenLinear(FrozenFp8Linear, nn.Linear):  # type: ignore[misc]
+    """What `freeze` makes of an `nn.Linear`. It still is one, since peft adapts no other class."""
+
+    compute_dtype: torch.dtype  # That of peft's adapters, which would otherwise be cast to FP8.
+
+
+def freeze(model: Model, filter: Callable[[str, nn.Module], bool] | None = None) -> Model:
+    """Quantises the linear layers and experts of `model` to block FP8, in place, and returns `model`.
+
+    It skips output heads, routers, adapters and what `filter(name, layer)` refuses. It logs the share of the parameters
+    that are frozen, and a warning names the layers that it could not take.
+    """
+    left: dict[str, list[str]] = {}
+    uses = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
+    chosen = []
+    for name, layer in model.named_modules():
+        multiplies = isinstance(layer, nn.Linear) or holds_experts(layer) or type(layer).__name__ == "Conv1D"
+        if not multiplies or isinstance(layer, FROZEN) or selection.is_skipped(model, name):
+            continue
+        if filter is None or filter(name, layer):
+            if obstacle := selection.obstacle(model, name) or _unfit_weights(layer, uses):
+                left.setdefault(obstacle, []).append(name or "the model itself")
+            else:
+                chosen.append(layer)
+
+    _teach_to_save(model)
+    with torch.no_grad():
+        for layer in chosen:
+            if isinstance(layer, nn.Linear):
+                freeze_layer(layer, [per_block_cast_to_fp8(layer.weight)])
+            else:
+                layout = layout_of(layer)
+                first, down = layout.weights(layer)
+                freeze_layer(layer, [_quantize_experts(first, 1 + layout.activation.gated), _quantize_experts(down, 1)])
+    report(model, left)
+    return model
+
+
+def freeze_layer(layer: Any, weights: Sequence[Weights]) -> None:
+    """Gives `layer` these weights in place of its own. It stays the same object, so hooks and sharing carry over."""
+    frozen: Any
+    if isinstance(layer, nn.Linear):
+        data, scales = cast(Pair, weights[0])
+        frozen = FrozenFp8Linear(data, scales, layer.bias)
+        frozen.__class__, frozen.compute_dtype = FrozenLinear, layer.weight.dtype
+    else:
+        layout = layout_of(layer)
+        first, down = layout.biases(layer)
+        frozen = FrozenFp8Experts(*weights, activation=layout.activation, bias_gate_up=first, bias_down=down)
+        frozen.layout = layout  # For saving.
+    attribute = _innermost_forward(layer)
+    layer.__class__ = type(frozen)
+    layer._parameters, layer._modules, layer._buffers = {}, {}, frozen._buffers
+    vars(layer).update({key: value for key, value in vars(frozen).items() if key not in _MODULE_ATTRIBUTES})
+    if attribute in vars(layer):  # A method that was bound before does not follow the class.
+        setattr(layer, attribute, MethodType(type(layer).forward, layer))
+
+
+def frozen_share(model: nn.Module) -> float:
+    """The share of the model's parameters, from 0 to 1, that are weights of frozen layers."""
+    weights = [weight for layer in model.modules() for weight in weights_of(layer).values()]
+    frozen = sum((weight if isinstance(weight, Mxfp4Weight) else weight[0]).shape.numel() for weight in weights)
+    return frozen / max(frozen + sum(x.numel() for x in model.parameters()), 1)
+
+
+def weights_of(layer: nn.Module) -> dict[str, Weights]:
+    """A frozen layer's weights by name. Any other module has none."""
+    if isinstance(layer, FrozenFp8Experts):
+        return {name: layer.quantized(name) for name in layer.names}
+    if isinstance(layer, FrozenFp8Linear):
+        weight = layer.weight
+        return {"weight": weight if isinstance(weight, Mxfp4Weight) else (weight, layer.weight_scale_inv)}
+    return {}
+
+
+def report(model: nn.Module, left: dict[str, list[str]]) -> None:
+    linear, experts = (sum(isinstance(layer, kind) for layer in model.modules()) for kind in FROZEN)
+    # At any lower level, a program that has not set up logging would show nothing.
+    logger.warning(
+        f"deep_gemm runs {frozen_share(model):.1%} of the parameters of {type(model).__name__} "
+        f"(linear layers: {linear}, layers of experts: {experts})"
+    )
+    if left:
+        reasons = "; ".join(f"{obstacle} ({_some(names)})" for obstacle, names in left.items())
+        warnings.warn(f"deep_gemm left some layers to the model's own code: {reasons}", stacklevel=3)
+
+
+def _unfit_weights(layer: nn.Module, uses: Counter[int]) -> str | None:
+    for weight in layer.parameters(recurse=False):
+        if weight.is_meta:
+            return "the weight is offloaded, or not loaded yet"
+        if weight.dtype not in FLOAT_DTYPES:
+            return f"the weight is {weight.dtype}"
+        if uses[id(weight)] > 1:
+            return "a parameter is tied to another layer's"
+    return None
+
+
+def _quantize_experts(weight: Tensor, parts: int) -> tuple[Tensor, Tensor]:
+    """Each expert has `parts` matrices, one below the other, that each start a block."""
+    experts, n, k = weight.shape
+    data = weight.new_empty((experts, parts, n // parts, k), dtype=torch.float8_e4m3fn)
+    scales = weight.new_empty((experts, parts, ceil_div(n // parts, BLOCK), ceil_div(k, BLOCK)), dtype=torch.float32)
+    for expert in range(experts):
+        for part, matrix in enumerate(weight[expert].chunk(parts)):
+            data[expert, part], scales[expert, part] = per_block_cast_to_fp8(matrix.contiguous())
+    return data.flatten(1, 2), scales.flatten(1, 2)
+
+
+def _teach_to_save(model: nn.Module) -> None:
+    """Without this, `save_pretrained` would write FP8 weights that reload with no scales.
+
+    `model` may be a part of the one that gets saved, and only the garbage collector knows what holds a module.
+    """
+    if (transformers := sys.modules.get("transformers.modeling_utils")) is not None:
+        from deep_gemm.integrations.transformers.quantizer import attach
+
+        inside = {id(module) for module in model.modules() if isinstance(module, nn.Linear) or holds_experts(module)}
+        for other in gc.get_objects():
+            is_model = issubclass(type(other), transformers.PreTrainedModel) and hasattr(other, "_modules")
+            if is_model and not inside.isdisjoint(map(id, other.modules())):
+                attach(other)
