@@ -11,13 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 
 from deep_gemm import _C, jit
 from deep_gemm.configs.launch import Arg, Launch, Scratch, TensorMap
 from deep_gemm.errors import InputError
 from deep_gemm.jit.layout import FLOAT32, INT32, INT64, POINTER, TENSOR_MAP, Struct
 from deep_gemm.jit.spec import KernelSpec
+from deep_gemm.runtime import memory
 from deep_gemm.runtime.plan import make_plan
 from tests.stub_driver import STREAM, fake_hopper, has_real_driver
 
@@ -204,16 +204,16 @@ class TestSequences:
 
     @pytest.mark.parametrize("rows", [0, 1, 1000])
     def test_scratch_buffers_lie_apart_in_one_allocation(self, driver, monkeypatch, rows):
-        allocations, empty = [], torch.empty
-        monkeypatch.setattr(torch, "empty", lambda *a, **k: allocations.append(empty(*a, **k)) or allocations[-1])
+        allocations, empty = [], memory.scratch
+        monkeypatch.setattr(memory, "scratch", lambda *a: allocations.append(empty(*a)) or allocations[-1])
         scratch = {"first": 5, "second": Arg("rows", times=3), "third": 300}
         launches = [Launch(SPEC, {"out.data": Arg(name)}, (1,)) for name in scratch]
         make_plan([*map(Scratch._make, scratch.items()), *launches], -1, True).launch(STREAM, rows=rows)
-        (memory,) = allocations
+        (buffer,) = allocations
         first, second, third = (launch["out.data"] for launch in driver.launches)
         assert first % 256 == second % 256 == third % 256 == 0
-        assert memory.data_ptr() <= first <= second - 5
-        assert second + 3 * rows <= third <= memory.data_ptr() + len(memory) - 300
+        assert buffer.data_ptr() <= first <= second - 5
+        assert second + 3 * rows <= third <= buffer.data_ptr() + len(buffer) - 300
 
 
 class TestLoading:

@@ -11,6 +11,11 @@ from tests.stub_driver import fake_hopper
 from tests.test_nn import blocks, problem, step
 
 
+def count_plans():
+    """The cache also holds what each signature allocates."""
+    return sum(isinstance(each, plan.Plan) for each in plan.cache.values())
+
+
 def outputs_of(cast):
     """By side: the data's address and pitch, then the address of the scales and their strides in bytes."""
     fields = "data.address", "data.pitch", "scales.address", "scales.line_stride", "scales.segment_stride"
@@ -59,7 +64,7 @@ def test_each_gemm_reads_what_the_casts_wrote(leading, k, n):
         step(layer, x, grad)
         driver.clear()
         results = step(layer, x, grad)
-        assert len(plan.cache) == 2
+        assert count_plans() == 2
     of_x, of_weight, forward, of_grad, for_weight, again, for_x = driver.launches
     of_x, of_weight, of_grad, again = map(outputs_of, (of_x, of_weight, of_grad, again))
     assert (list(of_weight), list(again)) == (["straight"], ["transposed"])
@@ -119,7 +124,7 @@ def test_token_counts_and_shapes_in_one_range_share_a_plan():
     shapes = (1, 18), (3, 7), (32,), (2, 2, 5)
     with fake_hopper() as driver:
         results = [layer(torch.ones(*shape, 256, dtype=torch.bfloat16)) for shape in shapes]
-        assert len(plan.cache) == 1
+        assert count_plans() == 1
     assert [(y.shape[:-1], y.is_contiguous()) for y in results] == [(shape, True) for shape in shapes]
     assert [cast["source.rows"] for cast in driver.launches[::2]] == [18, 21, 32, 20]
     assert [gemm["geometry.m"] for gemm in driver.launches[1::2]] == [18, 21, 32, 20]

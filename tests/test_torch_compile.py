@@ -10,9 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import deep_gemm
 from deep_gemm import utils
-from deep_gemm.nn import Fp8Linear, FrozenFp8Linear
+from deep_gemm.nn import Fp8Linear, FrozenFp8Linear, passes
 from deep_gemm.ops import library, repack
-from deep_gemm.ops import linear as linear_ops
 from deep_gemm.ops.gemm import dense as dense_ops
 from deep_gemm.ops.gemm.swiglu import m_grouped_fp8_gemm_nt_ragged_swiglu
 from deep_gemm.ops.moe import fp8_moe
@@ -123,8 +122,8 @@ def copies(device, m):
 
 def linear(device, m):
     def call(x, weight, grad):
-        y, x_t, _ = linear_ops.forward(x, weight, None, "e4m3", None, None, True, False)
-        return y, *linear_ops.backward(grad, weight, None, x_t, 640, x.dtype, weight.dtype)
+        y, x_t, _ = passes.forward(x, weight, None, "e4m3", None, None, True, False)
+        return y, *passes.backward(grad, weight, None, x_t, 640, x.dtype, weight.dtype)
 
     torch.manual_seed(m)
     shapes = (m, 640), (256, 640), (m, 256)

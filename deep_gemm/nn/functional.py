@@ -16,8 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from deep_gemm.errors import InputError
 from deep_gemm.mxfp4 import Mxfp4Weight
-from deep_gemm.nn import shared_input, tensor_parallel
-from deep_gemm.ops import linear as ops
+from deep_gemm.nn import passes, shared_input, tensor_parallel
 from deep_gemm.ops.gemm.dense import product
 from deep_gemm.ops.gemm.operands import weights
 from deep_gemm.ops.mxfp4 import k_of
@@ -70,7 +69,7 @@ def linear(
         if is_dynamo_compiling() or _are_functorch_transforms_active():
             return _Fp8Linear.apply(x, weight, bias, dtype, requantize_weight)  # type: ignore[no-untyped-call, no-any-return]
         return _apply(x, weight, bias, dtype, requantize_weight)
-    return ops.forward(x, weight, scales, format, bias, dtype, False, False)[0]
+    return passes.forward(x, weight, scales, format, bias, dtype, False, False)[0]
 
 
 class _Fp8Linear(torch.autograd.Function):
@@ -82,7 +81,7 @@ class _Fp8Linear(torch.autograd.Function):
         shares = needs_grad_weight and shared_input.may_share(x)
         shared = shared_input.find(x) if shares else None
         keep_x, keep_weight = needs_grad_weight and shared is None, needs_grad_x and not requantize_weight
-        y, x_t, weight_t = ops.forward(x, weight, None, "e4m3", bias, dtype, keep_x, keep_weight)
+        y, x_t, weight_t = passes.forward(x, weight, None, "e4m3", bias, dtype, keep_x, keep_weight)
         if shares and keep_x:
             shared_input.offer(x, x_t)
         ctx.save_for_backward(weight if needs_grad_x and not keep_weight else None, weight_t, x_t if keep_x else shared)
@@ -97,7 +96,7 @@ class _Fp8Linear(torch.autograd.Function):
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     shared_input.forget()
-    grad_x, grad_weight = ops.backward(grad, *ctx.saved_tensors, *ctx.options)
+    grad_x, grad_weight = passes.backward(grad, *ctx.saved_tensors, *ctx.options)
     return grad_x, grad_weight, _sum_of_tokens(grad, ctx.bias_dtype) if ctx.needs_input_grad[2] else None, None, None
 
 
@@ -113,7 +112,7 @@ class _FrozenFp8Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(weight, scales)
         ctx.format, ctx.dtypes = format, (x.dtype, None if bias is None else bias.dtype)
-        return ops.forward(x, weight, scales, format, bias, dtype, False, False)[0]
+        return passes.forward(x, weight, scales, format, bias, dtype, False, False)[0]
 
     @staticmethod
     @once_differentiable
@@ -133,7 +132,7 @@ def _through_quantized(grad: Tensor, weight: Tensor, scales: Tensor, format: str
         _, transposed = per_block_cast_to_fp8_and_transpose(values, use_ue8m0=True)
     else:
         k, transposed = weight.shape[1], (weight.T, scales.T)
-        block_n, block_k = ops.block_of("fp8_linear: `weight[1]`", scales, *weight.shape)
+        block_n, block_k = passes.block_of("fp8_linear: `weight[1]`", scales, *weight.shape)
         if block_n == 1:
             transposed = per_block_cast_to_fp8(
                 weight.T.float() * scales.T.float().repeat_interleave(block_k, dim=0)[:k]

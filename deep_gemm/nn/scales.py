@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.errors import InputError
-from deep_gemm.ops.linear import block_of
+from deep_gemm.nn.passes import block_of
 
 # FP32 holds every value of each. Before 2.7, torch has no E8M0.
 _DTYPES = [

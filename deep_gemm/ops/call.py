@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from deep_gemm.configs.problem import bucket
 from deep_gemm.ops.checks import MAX_SIZE, Checker
 from deep_gemm.runtime import plan
 from deep_gemm.runtime.reader import Role
+from deep_gemm.runtime.results import ReturningPlan
 
 M = Arg("m")
 
@@ -80,10 +81,10 @@ class Call:
         if not self.compile_only:
             found.launch_with(self.stream, self.arguments | more)
 
-    def run_returning(self, returning: ReturningPlan) -> tuple[Tensor, ...]:
+    def run_returning(self, returning: ReturningPlan) -> Any:
         """`run` for an operation that allocates its results."""
         assert self.key is not None
-        return plan.remember(self.key, returning).launch(self.args[0], self.stream, self.arguments)
+        return plan.remember(self.key, returning).launch(self.device, self.stream, self.arguments)
 
     def plan_by_key(self, key: Hashable, steps: Callable[[], Iterable[Step]]) -> Plan:
         key = self.operation, self.device, self.gpu_limits, key
@@ -92,35 +93,6 @@ class Call:
     def again(self, **copies: Tensor | str) -> None:
         """Does the work of this call with copies in place of some inputs."""
         self.operation(*(copies.get(name, value) for name, value in zip(self.roles, self.args, strict=True)))
-
-
-class Result(NamedTuple):
-    """A tensor that an operation allocates. Its address is the launch argument `name`."""
-
-    name: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    def empty(self, like: Tensor) -> Tensor:
-        return like.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
-
-
-class ReturningPlan(NamedTuple):
-    """A plan, with the results and further launch arguments that one signature needs."""
-
-    plan: Plan
-    results: Sequence[Result]
-    numbers: dict[str, int]
-
-    def launch(self, like: Tensor, stream: int, arguments: dict[str, Any]) -> tuple[Tensor, ...]:
-        outputs = []
-        for name, shape, strides, dtype in self.results:
-            outputs.append(output := like.new_empty_strided(shape, strides, dtype=dtype))
-            arguments[name] = output.data_ptr()
-        arguments |= self.numbers
-        self.plan.launch_with(stream, arguments)
-        return tuple(outputs)
 
 
 @lru_cache(maxsize=1 << 15)

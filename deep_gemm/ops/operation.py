@@ -114,7 +114,7 @@ class Operation(Generic[R]):
             call = Call(self, op, self._roles, args, signature[0], arguments, index, stream, limits, key, skip)
             results = self._function(call, *args)
         elif not self._outputs:
-            results = found.launch(args[0], stream, arguments)
+            results = found.launch(index, stream, arguments)
         elif not skip:
             found.launch_with(stream, arguments)
         for position in self._outputs:

@@ -16,12 +16,13 @@ from deep_gemm.configs.launch import Arg, Launch, View
 from deep_gemm.configs.quantize import BLOCK_LENGTHS, Blocks
 from deep_gemm.configs.tiles import TILE_SIZE
 from deep_gemm.ops import arguments
-from deep_gemm.ops.call import Call, Result, ReturningPlan, dtype_name, no_range
+from deep_gemm.ops.call import Call, dtype_name, no_range
 from deep_gemm.ops.checks import FLOAT_DTYPES, TMA_ALIGNMENT, Checker
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import quantize as reference
 from deep_gemm.reference.quantize import CastError
 from deep_gemm.runtime.device import ReferenceWarning
+from deep_gemm.runtime.results import Result, ReturningPlan
 
 Quantized = tuple[Tensor, Tensor]  # FP8 data and its scales.
 
@@ -107,8 +108,8 @@ def _results(name: str, rows: int, columns: int, pitch: int, blocks: Blocks, col
     height, width = ceil_div(rows, blocks.rows), ceil_div(columns, blocks.columns)
     width, dtype = (ceil_div(width, 4), torch.int32) if blocks.packed else (width, torch.float32)
     strides = (1, align(height, 4)) if column_major else (width, 1)
-    data = Result(name, (rows, columns), (pitch, 1), torch.float8_e4m3fn)
-    return [data, Result(sys.intern(f"scale_{name}"), (height, width), strides, dtype)]
+    data = Result(name, (rows, columns), torch.float8_e4m3fn, (pitch, 1))
+    return [data, Result(sys.intern(f"scale_{name}"), (height, width), dtype, strides)]
 
 
 def _one_way(
@@ -165,7 +166,7 @@ def _run(call: Call, x: Tensor, blocks: Blocks, results: list[Result]) -> Sequen
         return [kernels.launch(source, blocks, *zip(views[::2], views[1::2], strict=True))]
 
     key = x.dtype, outer, shape[1 - outer], strides[1 - outer], blocks
-    return call.run_returning(ReturningPlan(call.plan_by_key(key, steps), results, numbers))
+    return call.run_returning(ReturningPlan(call.plan_by_key(key, steps), results, numbers))  # type: ignore[no-any-return]
 
 
 def _stride_names(result: Result) -> tuple[str, str]:

@@ -7,13 +7,12 @@ from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
 from deep_gemm import _C, jit
 from deep_gemm._C import Plan
 from deep_gemm.configs.launch import Arg, Launch, Scratch, Size, Step, TensorMap, Values
 from deep_gemm.errors import InputError
 from deep_gemm.jit.spec import KernelSpec
+from deep_gemm.runtime import memory
 
 T = TypeVar("T")
 
@@ -38,8 +37,7 @@ def make_plan(steps: Iterable[Step], device: int, pdl: bool) -> Plan:
     slots = _Slots(scratch)
     launches = [_native(step, device, pdl, slots) for step in steps if isinstance(step, Launch)]
     sizes = [slots.resolve(size) for size in scratch.values()]
-    allocate = partial(torch.empty, dtype=torch.uint8, device=torch.device("cuda", device) if device >= 0 else "cpu")
-    return Plan(launches, [*slots.indices][len(sizes) :], sizes, allocate)
+    return Plan(launches, [*slots.indices][len(sizes) :], sizes, partial(memory.scratch, device))
 
 
 def remember(key: Hashable, plan: T) -> T:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -11,15 +12,16 @@ from torch import Tensor
 from deep_gemm.configs import linear as layouts
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.formats import E4M3
-from deep_gemm.configs.gemm import Operand, fixed
-from deep_gemm.configs.launch import Arg, Size, View
+from deep_gemm.configs.gemm import Gemm, Operand, fixed
+from deep_gemm.configs.launch import Arg, Size, Step, View
 from deep_gemm.errors import InputError
-from deep_gemm.ops import mxfp4, passes
-from deep_gemm.ops.call import Call, M, dtype_name
+from deep_gemm.ops import mxfp4
+from deep_gemm.ops.call import Call, M, dtype_name, most_rows, no_range
 from deep_gemm.ops.checks import FLOAT_DTYPES, MAX_SIZE, Checker
 from deep_gemm.ops.gemm import operands, planning
-from deep_gemm.ops.passes import Part, Result, pass_operation
+from deep_gemm.ops.operation import operation
 from deep_gemm.reference import linear as reference
+from deep_gemm.runtime.results import Part, Result, ReturningPlan, empty
 
 BLOCKS = (128, 128), (32, 32), (1, 128)  # Rows and columns of a weight that share a scale.
 
@@ -64,7 +66,7 @@ def _forward_results(
     ]
 
 
-@pass_operation("linear", _OP, _forward_results)
+@operation("linear", label=_OP, fake=lambda *args: empty(args[0], _forward_results(*args)), ranges=no_range)
 def forward(
     call: Call,
     x: Tensor,
@@ -90,7 +92,7 @@ def forward(
         y, x_t, weight_t = _zeros(x, results)
         return y if bias is None else y.copy_(bias.detach()), x_t, weight_t
     if not call.on_gpu:
-        y, x_t, weight_t = passes.empty(x, results)
+        y, x_t, weight_t = empty(x, results)
         reference.forward(x, *operands.for_reference(call, "weight"), format, bias, y, x_t, weight_t)
         return y, x_t, weight_t
     if (rows := _as_matrix("x", x, M)) is None:
@@ -100,8 +102,8 @@ def forward(
     b: View | Operand
     b, copy = (call.view("weight"), []) if scale_weight is None else planning.operand(call, "weight", format)
     given = rows, b, call.optional_view("bias"), dtype_name(dtype or x.dtype), keep_x, keep_weight
-    steps, parts = [*copy, *layouts.forward(*given)], _parts(m, n, k, keep_x, keep_weight)
-    return passes.describe(results, m, parts, steps, ("linear", given, copy))  # type: ignore[no-any-return]
+    key, parts = (given, call.view("weight")), _parts(m, n, k, keep_x, keep_weight)
+    return _run(call, key, lambda: [*copy, *layouts.forward(*given)], m, results, parts)  # type: ignore[no-any-return]
 
 
 def _backward_results(
@@ -120,7 +122,7 @@ def _backward_results(
     ]
 
 
-@pass_operation("linear_backward", _OP, _backward_results)
+@operation("linear_backward", label=_OP, fake=lambda *args: empty(args[0], _backward_results(*args)), ranges=no_range)
 def backward(
     call: Call,
     grad: Tensor,
@@ -138,15 +140,36 @@ def backward(
     if 0 in (m, n, k) or not (grad_x or grad_weight):
         return _zeros(grad, results)  # type: ignore[no-any-return]
     if not call.on_gpu:
-        reference.backward(grad, weight, weight_t, x_t, *(gradients := passes.empty(grad, results)))
+        reference.backward(grad, weight, weight_t, x_t, *(gradients := empty(grad, results)))
         return gradients  # type: ignore[no-any-return]
     # The weight's gradient sums over tokens, and a plan must know the length of a sum.
     if (rows := _as_matrix("grad", grad, m if grad_weight else M)) is None:
         return backward(grad.contiguous(), *call.args[1:])
     dtypes = dtype_name(x_dtype) if grad_x else None, dtype_name(weight_dtype) if grad_weight else None
     given = rows, k, call.optional_view("weight"), *dtypes
-    steps, parts = layouts.backward(*given), _parts(m, n, k, x_t is not None, weight_t is not None)
-    return passes.describe(results, m, parts, steps, ("linear_backward", given))  # type: ignore[no-any-return]
+    parts = _parts(m, n, k, x_t is not None, weight_t is not None)
+    return _run(call, given, lambda: layouts.backward(*given), m, results, parts)  # type: ignore[no-any-return]
+
+
+def _run(
+    call: Call,
+    key: Hashable,
+    work: Callable[[], list[Step | Gemm]],
+    m: int,
+    results: list[Result | None],
+    parts: list[Part],
+) -> Any:
+    """`key` holds all that `work` depends on. One plan serves a range of `m`."""
+
+    def steps() -> Iterator[Step]:
+        for step in work():
+            if isinstance(step, Gemm):
+                rows = most_rows(m) if isinstance(step.m, Arg) else step.m
+                yield from planning.choose_dense(step, rows, call.limits).launches(step)
+            else:
+                yield step
+
+    return call.run_returning(ReturningPlan(call.plan_by_key((key, most_rows(m)), steps), results, {"m": m}, parts))
 
 
 def _check_weight(weight: Tensor, scales: Tensor | None, format: str) -> tuple[int, int, E4M3]:
@@ -170,7 +193,7 @@ def _check_saved(call: Call, m: int, n: int, k: int) -> None:
     if (weight := call["weight"]) is not None:
         _check.tensor("weight", weight, FLOAT_DTYPES, 2)
         _check.shape("weight", weight, (n, k), "the forward pass had")
-    for name, shape, dtype in map(_kept, (layouts.x_transposed(m, k), layouts.weight_transposed(n, k))):
+    for name, shape, dtype, _ in map(_kept, (layouts.x_transposed(m, k), layouts.weight_transposed(n, k))):
         if call[name] is not None:
             _check.exactly(name, call[name], dtype, shape, "the forward pass kept")
             _check.contiguous(name, call[name])
@@ -194,12 +217,12 @@ def _as_matrix(name: str, x: Tensor, rows: Size) -> View | None:
 def _result(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Result:
     if dtype not in FLOAT_DTYPES:
         raise _check.fail(f"`{name}` would be {dtype}, but must be BF16, FP16 or FP32")
-    return name, shape, dtype
+    return Result(name, shape, dtype)
 
 
 def _kept(room: layouts.Quantized) -> Result:
     """The data and then the scales, in one allocation."""
-    return room.name, (sum(room.sizes),), torch.uint8  # type: ignore[arg-type]
+    return Result(room.name, (sum(room.sizes),), torch.uint8)  # type: ignore[arg-type]
 
 
 def _parts(m: int, n: int, k: int, x_t: bool, weight_t: bool) -> list[Part]:
@@ -208,4 +231,4 @@ def _parts(m: int, n: int, k: int, x_t: bool, weight_t: bool) -> list[Part]:
 
 
 def _zeros(like: Tensor, results: list[Result | None]) -> Any:
-    return tuple(None if x is None else x.zero_() for x in passes.empty(like, results))
+    return tuple(None if x is None else x.zero_() for x in empty(like, results))
