@@ -10,7 +10,28 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from deep_gemm.configs.params import LayoutKind
 from deep_gemm.reference.dense import BLOCK, gemm, part
+
+
+def in_any_form(
+    a: Tensor,
+    scale_a: Tensor | None,
+    b: Tensor,
+    scale_b: Tensor | None,
+    d: Tensor,
+    layout: Tensor,
+    kind: LayoutKind,
+    alignment: int = 1,
+    zero_padding: bool = False,
+    alpha: float = 1.0,
+) -> None:
+    if kind == LayoutKind.COUNTS:
+        masked(a, scale_a, b, scale_b, d, layout, alpha)
+    elif kind == LayoutKind.ROW_IDS:
+        row_ids(a, scale_a, b, scale_b, d, layout, alpha)
+    else:
+        prefix_sums(a, scale_a, b, scale_b, d, layout, alignment, zero_padding, alpha)
 
 
 @torch.no_grad()

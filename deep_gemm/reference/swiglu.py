@@ -6,8 +6,36 @@ import torch
 from torch import Tensor
 
 from deep_gemm.configs.gemm import Activation
-from deep_gemm.reference.dense import BLOCK
+from deep_gemm.configs.params import LayoutKind
+from deep_gemm.reference import m_grouped
+from deep_gemm.reference.dense import BLOCK, gemm
 from deep_gemm.reference.quantize import cast_to_fp8
+
+
+def activated_gemm(
+    a: Tensor,
+    scale_a: Tensor,
+    b: Tensor,
+    scale_b: Tensor,
+    d: Tensor,
+    scale_d: Tensor,
+    constants: Activation,
+    block_n: int,
+    layout: Tensor | None,
+    kind: LayoutKind | None,
+) -> None:
+    """A dense GEMM or, with a `layout`, a masked or ragged one, whose live rows go through `quantize_activation`."""
+    product = d.new_zeros(*d.shape[:-1], b.shape[-2], dtype=torch.float32)
+    rows = torch.arange(d.shape[-2], device=d.device)
+    for half in halves(b, scale_b, product, constants.gated):
+        if layout is None or kind is None:
+            gemm(a, scale_a, *half, block_n=block_n)
+            live = rows >= 0
+        else:
+            m_grouped.in_any_form(a, scale_a, *half, layout, kind)
+            live = rows < (layout[:, None] if kind == LayoutKind.COUNTS else layout.max())
+    data, scales = quantize_activation(product[live], constants)
+    d.view(torch.uint8)[live], scale_d[live] = data.view(torch.uint8), scales
 
 
 def activate(product: Tensor, constants: Activation) -> Tensor:

@@ -84,7 +84,8 @@ def gemm(
     """`signal_columns` is the width of the tiles that `signal` counts."""
     if replaced := fp4.replacements(call, 3):
         return call.again(**replaced)
-    formats = check_inputs(call, FORMS[form], operands.BLOCK_SCALES, operands.ROW_SCALES)
+    groups = FORMS[form]
+    formats = check_inputs(call, groups, operands.BLOCK_SCALES, operands.ROW_SCALES)
     call.check.output(d, (*a.shape[:-1], operands.shape_of(call, "b")[1]))
     if signal is not None:
         if formats.packed and signal_columns < 128:
@@ -94,8 +95,9 @@ def gemm(
         return
     if call.on_gpu:
         output = planning.linear_output(call, signal=None if signal is None else Arg("signal"))
-        return run(call, FORMS[form], formats, output, zero_padding, signal_columns)
-    run_reference(call, FORMS[form], d, zero_padding, alpha)
+        return run(call, groups, formats, output, zero_padding, signal_columns)
+    tensors = a, scale_a, *operands.for_reference(call, "b"), d, call[groups.parameter]
+    reference.in_any_form(*tensors, groups.kind, groups.alignment, zero_padding, alpha)
     if signal is not None and layout is not None:
         live = (torch.arange(0, d.shape[1], WGMMA_M, device=d.device) < layout[:, None]).flatten()
         signal.view(-1)[: len(live)] += live * ceil_div(d.shape[2], signal_columns)
@@ -127,16 +129,6 @@ def run(
 
     layout = GroupLayout(Arg(form.parameter), form.kind, len(call["b"]), M, form.alignment)
     planning.run(call, formats, output, choose, RowGroups(layout, zero_padding))
-
-
-def run_reference(call: Call, form: Form, d: Tensor, zero_padding: bool = False, alpha: float = 1.0) -> None:
-    tensors = call["a"], call["scale_a"], *operands.for_reference(call, "b"), d, call[form.parameter]
-    if form.kind == LayoutKind.COUNTS:
-        reference.masked(*tensors, alpha)
-    elif form.kind == LayoutKind.ROW_IDS:
-        reference.row_ids(*tensors, alpha)
-    else:
-        reference.prefix_sums(*tensors, form.alignment, zero_padding, alpha)
 
 
 def _check_signal(call: Call, signal: Tensor, needed: int) -> None:

@@ -9,15 +9,13 @@ from torch import Tensor
 
 from deep_gemm.activation import Activation
 from deep_gemm.configs.gemm import ActivatedOutput
-from deep_gemm.configs.params import BLOCK, LayoutKind
+from deep_gemm.configs.params import BLOCK
 from deep_gemm.ops import activations, arguments
 from deep_gemm.ops.call import Call, most_rows
 from deep_gemm.ops.gemm import operands, planning, row_groups
 from deep_gemm.ops.gemm.operands import BLOCK_SCALES, Pair, Weights, fp8, weights
 from deep_gemm.ops.operation import operation
-from deep_gemm.reference import dense as dense_reference
-from deep_gemm.reference import m_grouped as grouped_reference
-from deep_gemm.reference.swiglu import halves, quantize_activation
+from deep_gemm.reference import swiglu as reference
 
 
 def fp8_gemm_nt_swiglu(a: Pair, b: Weights, d: Pair, *, activation: Activation = activations.DEFAULT) -> None:
@@ -90,7 +88,9 @@ def _gemm(
     if d.numel() == 0:
         return
     if not call.on_gpu:
-        return _run_reference(call, groups, d, scale_d)
+        tensors = a, scale_a, *operands.for_reference(call, "b"), d, scale_d
+        block_n = 1 if formats.packed else BLOCK
+        return reference.activated_gemm(*tensors, constants, block_n, layout, groups.kind if groups else None)
     output = ActivatedOutput(call.view("d"), call.view("scale_d"), constants)
     if groups:
         return row_groups.run(call, groups, formats, output)
@@ -107,22 +107,3 @@ def _check_output(call: Call, a: Tensor, inner: int, d: Tensor, scale_d: Tensor)
             f"`d` has strides {d.stride()} and starts at {d.data_ptr():#x}, but needs a last stride of 1, "
             "and rows that start at multiples of 16 bytes"
         )
-
-
-def _run_reference(call: Call, groups: row_groups.Form | None, d: Tensor, scale_d: Tensor) -> None:
-    a, layout, constants = (call["a"], call["scale_a"]), call["layout"], activations.unpack(call["activation"])
-    (b, scale_b), block_n = operands.for_reference(call, "b"), 1 if operands.is_prepared(call, "b") else BLOCK
-    product = d.new_zeros(*d.shape[:-1], b.shape[-2], dtype=torch.float32)
-    rows = torch.arange(d.shape[-2], device=d.device)
-    for half in halves(b, scale_b, product, constants.gated):
-        if groups is None:
-            dense_reference.gemm(*a, *half, block_n=block_n)
-            live = rows >= 0
-        elif groups.kind == LayoutKind.COUNTS:
-            grouped_reference.masked(*a, *half, layout, 1.0)
-            live = rows < layout[:, None]
-        else:
-            grouped_reference.prefix_sums(*a, *half, layout, groups.alignment, False, 1.0)
-            live = rows < layout.max()
-    data, scales = quantize_activation(product[live], constants)
-    d.view(torch.uint8)[live], scale_d[live] = data.view(torch.uint8), scales
