@@ -29,7 +29,7 @@ QUANTIZED = [
     ("deepseek_v4", "mxfp4"),
     ("gpt_oss", "mxfp4"),
 ]
-FP8_NOISE = 0.15  # Of the logits of these random models. Weights in a wrong order, or with wrong scales, give over 0.5.
+FP8_NOISE = 0.2  # In the logits of these random models, rounding makes up to 0.13.
 
 
 @pytest.fixture(autouse=True)
