@@ -39,7 +39,7 @@ class Epilogue(Plugin):
 
 
 def _terms(gemm: Gemm, alpha: float | Arg) -> Values:
-    scales = under("scales", scales_values(gemm.b.row_scales))
+    scales = under("scales", scales_values(None if gemm.formats.packed else gemm.b.row_scales))
     return {**under("bias", bias_values(gemm.output.bias)), **scales, "alpha": alpha, "n": gemm.n}
 
 

@@ -36,12 +36,12 @@ M_GROUPED = (
     *tiles(BF16_NN, STAGED_32, {128: (128,)}, _BY_ROWS),
 )
 SWAP_AB = tuple(
-    SwapAbConfig(rows, columns, formats, epilogues.SWAP_AB[epilogue], _BY_ROWS, loaders.GATHER)
+    SwapAbConfig(64, columns, formats, epilogues.SWAP_AB[epilogue], _BY_ROWS, loaders.GATHER)
     for formats in (FP8, MXFP4)
     for epilogue, columns in ((STAGED_16, 128), (STAGED_16, 256), (GATED, 256), (UNGATED, 128))
-    for rows in (16, 32, 48)
 )
 GATHERING = tuple(StandardConfig(rows, 256, FP8, GATED, _BY_ROWS, loaders.GATHER) for rows in (128,))
+GATHERING += (StandardConfig(128, 256, MXFP4, GATED, _BY_ROWS, loaders.GATHER),)
 K_GROUPED = (
     *tiles(FP8, STAGED_16, {192: (128,)}, _BY_K),
     *tiles(FP8, STAGED_32, {192: (128,)}, _BY_K),
@@ -60,11 +60,7 @@ def suitable(configs: Sequence[Config], problem: Problem) -> list[Config]:
 
 def m_grouped_tactic(config: GemmConfig, sms: int, multicast: bool, stream_b: bool) -> Tactic:
     """A tile's rows come in at most four boxes, of which the dead ones stay out."""
-    room, cluster = (
-        params.HALF_SHARED_BYTES if config.swap_ab and config.rows <= 16 else params.SHARED_BYTES,
-        ClusterShape(n=1 + multicast),
-    )
-    stages = min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages)
+    cluster, stages = ClusterShape(n=1 + multicast), config.max_stages
     box_rows = config.rows // 4 if config.rows <= 128 else params.WGMMA_M
     shared_bytes = config.fixed_bytes + stages * config.stage_bytes
     return Tactic(config, sms - sms % cluster.size, stages, shared_bytes, box_rows, cluster, 1024, stream_b)
@@ -91,8 +87,7 @@ def choose_m_grouped(problem: Problem, signal_columns: int = 0) -> Tactic:
 
 def _few_rows(problem: Problem) -> Tactic:
     options = suitable(SWAP_AB, problem._replace(epilogue=epilogues.SWAP_AB[problem.epilogue]))
-    rows = 16 if problem.m <= 8 else 32 if problem.m <= 20 else 48
-    config = max((config for config in options if config.rows == rows), key=lambda config: config.columns)
+    config = max(options, key=lambda config: config.columns)
     return m_grouped_tactic(config, problem.sms, False, True)._replace(even_waves=True)
 
 
@@ -103,6 +98,8 @@ def _tile_rows(problem: Problem) -> int:
     if not problem.formats.scaled:
         return 256 if problem.m <= 320 else 128
     # With a long K, the tiles of one group drift so far apart that each reads the weights from memory.
+    if problem.formats.packed:
+        return 256
     return 256 if problem.m <= (320 if problem.k_blocks >= 32 else 224) else 192
 
 

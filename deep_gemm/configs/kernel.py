@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from deep_gemm.configs import epilogues, loaders, schedulers
+from deep_gemm.configs import epilogues, loaders, params, schedulers
 from deep_gemm.configs.arithmetic import align
 from deep_gemm.configs.formats import FP8, Formats
 from deep_gemm.configs.plugin import Plugin
@@ -19,7 +19,7 @@ _GEOMETRY = Struct.of(
     cluster=Struct.of(m=INT32, n=INT32, k=INT32),
     starts_early=INT32,
 )
-_TILE_QUEUE_BYTES = 384
+_TILE_QUEUE_BYTES = 48 * loaders.TILE_QUEUE_DEPTH
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,11 @@ class GemmConfig(ABC):
         """The size of `SharedStorage`, which the stages follow."""
         return self.storage_bytes(self.max_stages)
 
+    @property
+    def stages_that_fit(self) -> int:
+        stages = range(params.MAX_STAGES, 1, -1)
+        return next(s for s in stages if self.storage_bytes(s) + s * self.stage_bytes <= params.SHARED_BYTES)
+
     def storage_bytes(self, stages: int) -> int:
         queue = _TILE_QUEUE_BYTES if self.scheduler.reads_layout or not self.swap_ab else 0
         owned = [
@@ -110,7 +115,8 @@ class GemmConfig(ABC):
             "MainLoop": self.main_loop,
             "Epilogue": self.epilogue,
         }
-        headers = [self.header, *(part.header for part in plugins.values()), *["mxfp4.cuh"] * self.formats.packed]
+        headers = [self.header, *(part.header for part in plugins.values())]
+        headers += ["mainloops/mxfp4_weights.cuh"] * (self.formats.packed and self.swap_ab)
         kind = f"{self.scheduler.name}{'_swap_ab' * self.swap_ab}{self.formats.suffix}{self.scale_loader.suffix}"
         return KernelSpec(
             name=self.name or f"{self.formats.a.name}_gemm_{kind}_{self.rows}x{self.columns}_{self.epilogue.name}",

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from deep_gemm.configs.tactic import Tactic
 
 GATE_RUN = 8  # See `kGateRun`.
+TILE_QUEUE_DEPTH = 8
 
 
 class Tma(Plugin):
@@ -112,7 +113,7 @@ class Mxfp4Expander(Expander):
     header, template, warps = "loaders/mxfp4_expander.cuh", "Mxfp4Expander", 4
 
     def shared_bytes(self, config: GemmConfig, stages: int) -> int:
-        return 8 * stages
+        return align(8 * stages, 16) + 4 * TILE_QUEUE_DEPTH * config.columns
 
 
 class ScaleLoader(Plugin):
@@ -130,7 +131,8 @@ class ScaleLoader(Plugin):
         return super().cpp(config) if config.formats.scaled else "NoScales"
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
-        return {**under("a", scales_values(gemm.a.scales)), **under("b", scales_values(gemm.b.scales))}
+        of_b = gemm.b.row_scales if gemm.formats.packed else gemm.b.scales
+        return {**under("a", scales_values(gemm.a.scales)), **under("b", scales_values(of_b))}
 
 
 class ResidentScales(ScaleLoader):

@@ -38,4 +38,4 @@ class SwapAbLoop(Plugin):
     header, template = "mainloops/swap_ab.cuh", "SwapAbLoop"
 
     def arguments(self, config: GemmConfig) -> tuple[str, ...]:
-        return ("Mxfp4Weights" if config.formats.packed else "SharedWeights",)
+        return ("Mxfp4Weights<Config>" if config.formats.packed else "SharedWeights<Config>",)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from deep_gemm.configs import loaders, mainloops, params, schedulers
+from deep_gemm.configs import loaders, mainloops, schedulers
 from deep_gemm.configs.epilogues import Epilogue
 from deep_gemm.configs.formats import Formats
 from deep_gemm.configs.kernel import GemmConfig
@@ -31,8 +31,7 @@ class StandardConfig(GemmConfig):
 
     @cached_property
     def max_stages(self) -> int:
-        stages = range(params.MAX_STAGES, 1, -1)
-        return next(s for s in stages if self.storage_bytes(s) + s * self.stage_bytes <= params.SHARED_BYTES)
+        return self.stages_that_fit
 
     @property
     def threads(self) -> int:
@@ -40,7 +39,8 @@ class StandardConfig(GemmConfig):
 
     @property
     def producer_registers(self) -> int:
-        crowded = self.warpgroups == 3 or (self.steps > 1 and (self.warpgroups == 1 or self.expander.warps > 0))
+        expands = self.expander.warps > 0 and not self.epilogue.gated
+        crowded = self.warpgroups == 3 or (self.steps > 1 and (self.warpgroups == 1 or expands))
         return 32 if crowded else 40
 
     @property

@@ -26,21 +26,20 @@ class SwapAbConfig(GemmConfig):
     @cached_property
     def stage_blocks(self) -> int:
         """Two halve the barrier traffic, where registers and shared memory allow."""
+        if self.scheduler.name == "m_grouped":
+            return 2 if self.formats.packed or self.columns < 256 else 1
         return 2 if self.rows * self.columns <= 32 * WGMMA_M or (self.formats.packed and self.rows <= 48) else 1
 
     @cached_property
     def max_stages(self) -> int:
-        return min(params.SHARED_BYTES // self.stage_bytes, params.MAX_STAGES) if self.row_loader else params.MAX_STAGES
+        return self.stages_that_fit if self.row_loader else params.MAX_STAGES
 
     @cached_property
     def ctas_per_sm(self) -> int:
         """That the registers allow."""
         if isinstance(self.row_loader, loaders.Casting):
             return 2 if self.formats.packed else 3
-        if self.warpgroups > 2:
-            return 1
-        totals = self.rows * self.steps
-        return 2 if not self.row_loader or totals <= 32 or (self.rows == 32 and self.epilogue.name == "direct") else 1
+        return 1 if self.row_loader else 2
 
     @property
     def threads(self) -> int:
@@ -49,7 +48,8 @@ class SwapAbConfig(GemmConfig):
     @property
     def constants(self) -> dict[str, int | str]:
         shape = f"SwapAbShape<{self.warpgroups}, {self.steps}, {self.rows}, {self.stage_blocks}>"
-        return {"Shape": shape, "kMinBlocks": self.ctas_per_sm}
+        paired = 16 // self.warpgroups if self.ctas_per_sm > 1 else 24
+        return {"Shape": shape, "kMinBlocks": self.ctas_per_sm, "kPairedRows": paired}
 
     @property
     def scale_loader(self) -> loaders.ScaleLoader:

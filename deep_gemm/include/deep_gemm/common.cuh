@@ -63,9 +63,10 @@ DG_DEVICE int warp_running_sum(int value) {
 }
 
 // Lanes `distance` apart trade so that the lower ends with both their `x`, and the upper with both their `y`.
-DG_DEVICE void transpose_pair(float& x, float& y, int distance) {
+template <class T>
+DG_DEVICE void transpose_pair(T& x, T& y, int distance) {
     const bool upper = lane_index() & distance;
-    const float received = __shfl_xor_sync(kAllLanes, upper ? x : y, distance);
+    const T received = __shfl_xor_sync(kAllLanes, upper ? x : y, distance);
     x = upper ? received : x;
     y = upper ? y : received;
 }

@@ -17,8 +17,8 @@ struct Bf16 {
     static constexpr int kScaleRows = 0, kBlockK = 64, kRowBytes = 128;
 };
 
-// Prepared 4-bit weights: see `mxfp4.cuh`. They have no scale for a block of K, only one for each row, which the
-// epilogue applies.
+// Prepared 4-bit weights: see `mxfp4.cuh`. They have no scale for a block of K, only one for each row, which
+// multiplies the finished product.
 struct Mxfp4 {
     static constexpr bool kScaled = true, kTransposed = false, kPacked = true;
     static constexpr int kScaleRows = 256, kBlockK = 128, kRowBytes = 68;

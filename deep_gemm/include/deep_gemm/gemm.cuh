@@ -77,7 +77,7 @@ private:
         } else if (role == kOperandLoader || !Expander::kWarps) {
             load(params, shared, first);
         } else if constexpr (Expander::kWarps > 0) {
-            Expander::run(params.geometry, shared, role - kFirstExpander);
+            Expander::run(params, shared, role - kFirstExpander);
         }
     }
 

@@ -2,6 +2,8 @@
 // Under a scheduler that reads a layout it is persistent. Under any other a CTA has one tile, and needs no queue.
 #pragma once
 
+#include <cutlass/arch/reg_reconfig.h>
+
 #include <deep_gemm/tiles/shared.cuh>
 #include <deep_gemm/tiles/swap_ab.cuh>
 
@@ -23,6 +25,7 @@ struct SwapAbGemm {
     static constexpr bool kHasQueue = Shared::kHasQueue;
     static constexpr int kThreads = 32 * (Shape::kMathWarps + 1 + kHasQueue + ScaleLoader::kWarps);
     static constexpr int kMinBlocks = Config::kMinBlocks, kSharedBytes = sizeof(Shared);
+    static constexpr bool kIsCrowded = kThreads == 640;  // Then the producers give registers to the math warps.
     static_assert(kHasQueue || ScaleLoader::kWarps == 0);
 
     DG_DEVICE static void run(const Params& params) {
@@ -40,9 +43,11 @@ struct SwapAbGemm {
         publish_barriers(in_cluster);
 
         if (role < 0) {
+            if constexpr (kIsCrowded) cutlass::arch::warpgroup_reg_alloc<112>();
             if (in_cluster) cute::cluster_wait();
             consume(params, shared, only, warp);
         } else {
+            if constexpr (kIsCrowded) cutlass::arch::warpgroup_reg_dealloc<32>();
             produce(params, shared, only, role);
             __syncwarp();
             if (in_cluster) cute::cluster_wait();  // Late, since these warps touch no peer.
@@ -59,10 +64,13 @@ private:
     template <class Visit>
     DG_DEVICE static void for_each_tile(Shared& shared, const Tile& only, Visit visit) {
         if constexpr (kHasQueue) {
-            for (uint32_t index = 0;; shared.queue.release(index++)) {
-                const Tile tile = shared.queue.wait(index).in_uniform_registers();
+            // With the wait at the top of the loop, ptxas would fear divergence, and use no uniform registers.
+            Tile tile = shared.queue.wait(0);
+            for (uint32_t index = 0;; tile = shared.queue.wait(++index)) {
+                tile = tile.in_uniform_registers();
                 if (tile.rows == Tile::kNoMore) break;
                 visit(tile);
+                shared.queue.release(index);
             }
         } else {
             visit(only);
@@ -70,7 +78,7 @@ private:
     }
 
     DG_DEVICE static void consume(const Params& params, Shared& shared, const Tile& only, int warp) {
-        typename Config::MainLoop loop(params.geometry, shared, warp);
+        typename Config::MainLoop loop(params, shared, warp);
         Epilogue epilogue(params.epilogue, params.geometry, shared.epilogue, warp);
         typename Shape::Values totals[Shape::kSteps] = {};
         const auto store = [&](const Tile& tile) {
@@ -82,7 +90,7 @@ private:
         };
         for_each_tile(shared, only, [&](const Tile& tile) {
             ScaleLoader::prepare(params, shared, tile, totals);
-            loop.run(tile.k_blocks, totals);
+            loop.run(tile, totals);
             if constexpr (!Scheduler::kSumsTiles) store(tile);
         });
         if constexpr (Scheduler::kSumsTiles) store(Scheduler::output_tile(params));

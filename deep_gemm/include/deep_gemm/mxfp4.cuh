@@ -13,29 +13,21 @@ struct alignas(16) Mxfp4Unit {
     uint32_t exponents[8];  // By row, then a byte for each wgmma.
 };
 
-// What a lane holds of a warp's 16 rows. Nothing is promoted for each 32 values: the exponent goes into the table.
+// What a lane holds of a unit. Nothing is promoted for each 32 values: the exponent goes into the table.
 class Mxfp4Codes {
 public:
-    DG_DEVICE Mxfp4Codes(const Mxfp4Unit* two, uint32_t lane) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const uint4 words = two[half].codes[lane];
-            codes_[half][0] = words.x, codes_[half][1] = words.y, codes_[half][2] = words.z, codes_[half][3] = words.w;
-            exponents_[half] = two[half].exponents[lane / 4];
-        }
-    }
+    DG_DEVICE Mxfp4Codes(const Mxfp4Unit& unit, uint32_t lane)
+        : words_(unit.codes[lane]), exponents_(unit.exponents[lane / 4]) {}
 
-    // The four registers of the wgmma for values `32 * step` to `32 * step + 31` of K.
-    DG_DEVICE void expand(int step, uint32_t (&to)[4]) const {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            // The E4M3 bytes of 0, 0.5, 1, 1.5 and of 2, 3, 4, 6.
-            const uint32_t exponent = permute(exponents_[half], 0, 0x4440 + step), word = codes_[half][step];
-            const uint32_t low = exponent * 0x01010100 + 0x0c080000, high = exponent * 0x01010101 + 0x1c181410;
-            const uint32_t magnitudes = word & 0x77777777;
-            to[half] = permute(low, high, magnitudes) | (word & 0x80808080);
-            to[2 + half] = permute(low, high, magnitudes >> 16) | (word << 4 & 0x80808080);
-        }
+    // The lane's two registers for values `32 * step` to `32 * step + 31` of K. The logic pipe sets the pace, so dot
+    // products, which run on another, pick out the exponent and the upper codes.
+    DG_DEVICE uint2 expand(int step) const {
+        const uint32_t word = step == 0 ? words_.x : step == 1 ? words_.y : step == 2 ? words_.z : words_.w;
+        const uint32_t exponent = __dp4a(exponents_, 1u << 8 * step, 0u), magnitudes = word & 0x77777777;
+        // The E4M3 bytes of 0, 0.5, 1, 1.5 and of 2, 3, 4, 6.
+        const uint32_t low = exponent * 0x01010100 + 0x0c080000, high = exponent * 0x01010101 + 0x1c181410;
+        return {permute(low, high, magnitudes) | (word & 0x80808080),
+                permute(low, high, __dp2a_lo(magnitudes, 0x100u, 0u)) | (word << 4 & 0x80808080)};
     }
 
 private:
@@ -45,23 +37,8 @@ private:
         return selector;
     }
 
-    uint32_t codes_[2][4], exponents_[2];
-};
-
-// The swap-AB main loop's hook: see `SharedWeights`.
-struct Mxfp4Weights {
-    static constexpr bool kInRegisters = true;
-
-    template <class Stage>
-    DG_DEVICE static RegisterTile fragments(const Stage* stage, TileAddress, int block, int row) {
-        const Mxfp4Codes codes(reinterpret_cast<const Mxfp4Unit*>(stage->b[block]) + row / 8 + threadIdx.x / 32 % 4 * 2,
-                               lane_index());
-        RegisterTile tile;
-#pragma unroll
-        for (int step = 0; step < 4; ++step) codes.expand(step, tile.words[step]);
-        tile.fence_operand();
-        return tile;
-    }
+    uint4 words_;
+    uint32_t exponents_;
 };
 
 }  // namespace deep_gemm

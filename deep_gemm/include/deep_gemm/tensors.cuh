@@ -56,6 +56,16 @@ struct Scales {
         return is_fp32() ? __uint_as_float(bits) : dtype == Dtype::kFloat8E8m0fnu ? power : widen(dtype, bits);
     }
 
+    // Those of four rows from `address` on, of which the first `count` exist.
+    DG_DEVICE float4 read_four(const uint8_t* address, int count) const {
+        if (is_fp32() && row_bytes == 4 && count >= 4 && reinterpret_cast<uint64_t>(address) % 16 == 0)
+            return *reinterpret_cast<const float4*>(address);
+        float4 x{};
+#pragma unroll 1
+        for (int i = min(count, 4) - 1; i >= 0; --i) x = {read(address + i * row_bytes), x.x, x.y, x.z};
+        return x;
+    }
+
     // They must be FP32.
     DG_DEVICE void write(int batch, int row, int k_block, float scale) const {
         *reinterpret_cast<float*>(const_cast<uint8_t*>(at(batch, row, k_block))) = scale;

@@ -35,7 +35,7 @@ public:
             if (!params_.terms.are_trivial<Config>())
                 params_.terms.apply<Config, kHasGate>(totals[i], tile.b_batch, tile.column + Shape::step_column(i),
                                                       buffer_, lane);
-            Base::template activate<4>(params_.activation, totals[i]);
+            Base::template activate<4>(params_.activation, totals[i], Shape::kStepColumns);
         }
         __syncwarp();  // The buffer's last contents have been read.
 #pragma unroll

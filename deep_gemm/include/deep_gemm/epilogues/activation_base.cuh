@@ -27,12 +27,13 @@ struct ActivationBase : EpilogueDefaults {
 
 protected:
     // Replaces each gate, or each value if there are none, by its result. A thread holds runs of kRun gates.
+    // Only the first `live` of the wgmma's N count.
     template <int kRun, class Values>
-    DG_DEVICE static void activate(const Activation& activation, Values& values) {
+    DG_DEVICE static void activate(const Activation& activation, Values& values, int live) {
         if constexpr (kGated) {
             activation.with_gated_function([&](auto function) {
 #pragma unroll
-                for (int i = 0; i < Values::kValues; ++i)
+                for (int i = 0; i < Values::kValues && i / 8 * 16 < live; ++i)
                     if (i / kRun % 2 == 0) values[i] = function(values[i], values[i + kRun]);
             });
         } else {

@@ -34,13 +34,12 @@ struct EpilogueDefaults {
 // `alpha * scale * product + bias`, with a scale and a bias for each row of each matrix of `b`.
 struct ColumnTerms {
     Matrix bias;    // May be null.
-    Scales scales;  // Likewise. Only kernels for groups of rows, and for packed weights, read them.
+    Scales scales;  // Likewise. Only FP8 kernels for groups of rows read them.
     float alpha;
     int n;
 
     template <class Config>
-    static constexpr bool kHasScales =
-        Config::Scheduler::kRaggedRows || (Config::FormatB::kPacked && !Config::Scheduler::kReadsLayout);
+    static constexpr bool kHasScales = Config::Scheduler::kRaggedRows && !Config::FormatB::kPacked;
 
     template <class Config>
     DG_DEVICE bool are_trivial() const {
@@ -50,10 +49,7 @@ struct ColumnTerms {
     // Applies them to the columns of four neighbouring rows of `b`.
     template <class Config>
     DG_DEVICE float4 apply(float4 x, int batch, int row) const {
-        if (kHasScales<Config> && scales.data) {
-            const float4 y = four_scales(batch, row);
-            x = {__fmul_rn(x.x, y.x), __fmul_rn(x.y, y.y), __fmul_rn(x.z, y.z), __fmul_rn(x.w, y.w)};
-        }
+        static_assert(!kHasScales<Config>);
         const float4 y = four_biases(batch, row);
         return {fmaf(alpha, x.x, y.x), fmaf(alpha, x.y, y.y), fmaf(alpha, x.z, y.z), fmaf(alpha, x.w, y.w)};
     }
@@ -84,25 +80,26 @@ struct ColumnTerms {
 
     // The same for the swap-AB tile, where a thread holds two of the 16 columns from `column` on.
     template <class Config, bool kGated, class Values>
-    DG_DEVICE void apply(Values& values, int batch, int column) const {
+    DG_DEVICE void apply(Values& values, int batch, int column, int rows) const {
+        float factors[2], offsets[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const int row = min(b_row<kGated>(column + lane_index() / 4 + 8 * half, n), n - 1);
-            const float scale = kHasScales<Config> ? scales.read(scales.at(batch, row, 0)) : 1;
-            const float offset = bias.data ? bias.element(batch, 0, row) : -0.0f;
-#pragma unroll
-            for (int i = 0; i < Values::kValues; ++i)
-                if (i / 2 % 2 == half) values[i] = fmaf(alpha, __fmul_rn(values[i], scale), offset);
+            const int row = min(b_row<kGated>(column + fresh_lane_index() / 4 + 8 * half, n), n - 1);
+            factors[half] = kHasScales<Config> ? scales.read(scales.at(batch, row, 0)) : 1;
+            offsets[half] = bias.data ? bias.element(batch, 0, row) : -0.0f;
         }
+#pragma unroll
+        for (int i = 0; i < Values::kValues && i / 8 * 16 < rows; ++i)
+            values[i] = fmaf(alpha, __fmul_rn(values[i], factors[i / 2 % 2]), offsets[i / 2 % 2]);
     }
 
     // Starts a tile's terms on their way to L1 while its first stage travels. A whole warp calls this.
     template <class Config, bool kGated>
     DG_DEVICE void prefetch(const Tile& tile, int blocks_left) const {
-        if (!kHasScales<Config> || blocks_left < tile.k_blocks - 1 || are_trivial<Config>()) return;
+        if (!Config::Scheduler::kRaggedRows || blocks_left < tile.k_blocks - 1 || are_trivial<Config>()) return;
         const int row = b_row<kGated>(min(tile.column + 8 * lane_index() % Config::Shape::kColumns, n - 1), n);
         if (bias.data) prefetch_to_l1(bias.at(tile.b_batch, 0, row));
-        if (scales.data) prefetch_to_l1(scales.at(tile.b_batch, row, 0));
+        if (kHasScales<Config> && scales.data) prefetch_to_l1(scales.at(tile.b_batch, row, 0));
     }
 
 private:
@@ -112,10 +109,7 @@ private:
     }
 
     DG_DEVICE float4 four_scales(int batch, int row) const {
-        float4 x{};
-#pragma unroll 1
-        for (int i = 3; i >= 0; --i) x = {scales.read(scales.at(batch, min(row + i, n - 1), 0)), x.x, x.y, x.z};
-        return x;
+        return scales.read_four(scales.at(batch, row, 0), n - row);
     }
 };
 

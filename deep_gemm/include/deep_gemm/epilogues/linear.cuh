@@ -38,8 +38,9 @@ struct LinearOutput {
     // Stores a fragment of either kernel's tile, after `finish(values, column)`. Nothing hides the time that this
     // takes, so the usual output has a short path of its own.
     template <class Shape, bool kPlain, class Finish>
-    DG_DEVICE void write_fragment(const Tile& tile, int warp, int step, int index, float4 x, Finish finish) const {
-        const Position at = Shape::by_columns(x, warp, step, index);
+    DG_DEVICE void write_fragment(const Tile& tile, int warp, int lane, int step, int index, float4 x,
+                                  Finish finish) const {
+        const Position at = Shape::by_columns(x, warp, lane, step, index);
         const int row = tile.row + at.row, column = tile.column + at.column;
         const bool live = at.row < tile.rows && column < columns();
         if constexpr (kPlain) {

@@ -25,10 +25,6 @@ public:
 
     DG_DEVICE static void init(Shared& shared, const ClusterShape& cluster) { shared.init(cluster.k); }
 
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, int blocks_left) {
-        params.output.terms.template prefetch<Config, false>(tile, blocks_left);
-    }
-
     DG_DEVICE SplitKEpilogue(const Params& params, const Geometry& geometry, Shared& shared, int warp)
         : output_(params.output), sum_(shared, warp, geometry.cluster.k) {}
 
@@ -49,7 +45,7 @@ private:
         };
         sum_.template for_each_sum<kBatch>([&](int warp, uint32_t index, float4 x) {
             const int step = index / Shape::kFragments;
-            output_.write_fragment<Shape, kPlain>(tile, warp, step, index % Shape::kFragments, x, finish);
+            output_.write_fragment<Shape, kPlain>(tile, warp, lane_index(), step, index % Shape::kFragments, x, finish);
         });
     }
 

@@ -33,8 +33,8 @@ public:
 #pragma unroll
         for (int i = 0; i < Shape::kSteps; ++i) {
             if (!params_.terms.are_trivial<Config>())
-                params_.terms.apply<Config, kHasGate>(totals[i], tile.b_batch, column(tile, i));
-            Base::template activate<2>(params_.activation, totals[i]);
+                params_.terms.apply<Config, kHasGate>(totals[i], tile.b_batch, column(tile, i), tile.rows);
+            Base::template activate<2>(params_.activation, totals[i], tile.rows);
         }
         if constexpr (kCasts) share_maxima(tile, totals);
 #pragma unroll

@@ -16,7 +16,8 @@ struct CastingLoader : NoScales {
     using Piece = quantize::Piece;
 
     static constexpr int kWarps = kWarpCount, kArrivals = 1, kRows = Shape::kRows, kColumns = Shape::kColumns;
-    static constexpr bool kLoadsRows = true, kGated = Config::Epilogue::kGated;
+    static constexpr bool kLoadsRows = true, kStoresRows = true, kHasColumnScales = true;
+    static constexpr bool kGated = Config::Epilogue::kGated;
     static_assert(Shape::kStageBlocks == 2 && kColumns == kWgmmaM && kRows <= 32);
 
     struct Params {
@@ -37,6 +38,7 @@ struct CastingLoader : NoScales {
         StageScales stages[Config::kMaxStages];
     };
 
+    template <int>
     struct Factors {
         float2 pairs[kRows / 8];
         float columns[2];
@@ -118,12 +120,9 @@ private:
     }
 
     DG_DEVICE static float4 column_scales(const Params& own, const uint8_t* from) {
-        const float first = own.b.read(from);
-        float4 four{first, first, first, first};
-#pragma unroll 1
-        for (int i = 1; i < 4 && own.scale_rows_log2 == 0; ++i)
-            four = {first, four.z, four.w, own.b.read(from + i * own.b.row_bytes)};
-        return four;
+        if (Config::FormatB::kPacked || own.scale_rows_log2 == 0) return own.b.read_four(from, 4);
+        const float one = own.b.is_fp32() ? *reinterpret_cast<const float*>(from) : own.b.read(from);
+        return {one, one, one, one};
     }
 
     // Fills this warp's stages of a tile. A lone warp waits out every instruction, so little is left in the loop.

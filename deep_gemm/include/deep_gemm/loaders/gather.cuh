@@ -7,7 +7,8 @@
 namespace deep_gemm {
 
 // A stage's other rows keep what they held, which reaches only rows of the product that nobody stores.
-// The scales of `a` are FP32.
+// The scales of `a` are FP32. A stage's barrier waits until the copies have landed, so, as in CUTLASS's `cp.async` main
+// loop, the wgmmas need no proxy fence.
 template <class Config>
 struct GatherLoader : NoScales {
     using Shape = typename Config::Shape;
@@ -31,14 +32,15 @@ struct GatherLoader : NoScales {
     };
 
     // What a thread of the swap-AB kernel multiplies one block's products by.
+    template <int kRows>
     struct Factors {
-        float2 pairs[Shape::kRows / 8];
+        float2 pairs[kRows / 8];
         float groups[2];  // Of its two columns.
 
         DG_DEVICE void load(const Geometry&, SharedStorage<Config>& shared, uint32_t stage, int block, int warp) {
             const Block& from = shared.scales.stages[stage][uint32_t(block) % kBlocks];
 #pragma unroll
-            for (int i = 0; i < Shape::kRows / 8; ++i)
+            for (int i = 0; i < kRows / 8; ++i)
                 pairs[i] = reinterpret_cast<const float2*>(from.rows)[4 * i + lane_index() % 4];
             groups[0] = from.groups[Block::group_of(Shape::warp_column(warp, 0))];
             groups[1] = Block::kGated ? from.groups[1] : groups[0];
@@ -119,7 +121,7 @@ private:
         const uint8_t* const from = own.data + batch * own.batch_bytes + (bytes ? byte : 0);
 #pragma unroll
         for (int i = 0; i < kCopies; ++i) {
-            if (i > 0 && i % (kCopies < 8 ? 1 : 4) == 0 && 8 * i >= rows) break;
+            if (i > 0 && i % (Shape::kSwapAB ? 1 : 4) == 0 && 8 * i >= rows) break;
             copy_async_16(to + 8 * i * kRowBytes, from + uint64_t(sources[i]) * uint32_t(own.row_bytes), bytes);
         }
     }

@@ -10,11 +10,14 @@ namespace deep_gemm {
 // expands them from the front, so it never overwrites what it has yet to read and needs no buffer.
 template <class Config>
 struct Mxfp4Expander {
-    static constexpr int kWarps = 4, kRows = Config::Shape::kColumns / kWarps;
-    static constexpr int kCodesOffset = kRows * kBlockK - kRows / 8 * sizeof(Mxfp4Unit);
-    static_assert(kCodesOffset % 128 == 0 && kRows <= 64);
+    using Shape = typename Config::Shape;
 
-    struct Shared {
+    static constexpr int kWarps = 4, kRows = Shape::kColumns / kWarps, kUnits = kRows / 8;
+    static constexpr int kCodesOffset = kRows * kBlockK - kUnits * sizeof(Mxfp4Unit);
+    static_assert(kCodesOffset % 128 == 0 && kRows % 32 == 0);
+
+    struct alignas(16) Shared {
+        float scales[TileQueue::kDepth][Shape::kColumns];  // Of each queued tile's rows of `b`.
         Barrier expanded[Config::kMaxStages];
     };
 
@@ -28,38 +31,65 @@ struct Mxfp4Expander {
         return shared.expander.expanded[stage];
     }
 
-    DG_DEVICE static void run(const Geometry& geometry, SharedStorage<Config>& shared, int warp) {
+    // The math warps call this after the last block of the tile with this index in the queue.
+    DG_DEVICE static void finish(const Shared& shared, uint32_t index,
+                                 typename Shape::Values (&totals)[Shape::kSteps]) {
+        const float* const scales = shared.scales[index % TileQueue::kDepth] + fresh_lane_index() % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < Shape::Values::kValues; ++i) {
+#pragma unroll
+            for (int step = 0; step < Shape::kSteps; ++step) {
+                const float2 pair = *reinterpret_cast<const float2*>(scales + Shape::step_column(step) + i / 4 * 8);
+                totals[step][i] = __fmul_rn(totals[step][i], i % 2 ? pair.y : pair.x);
+            }
+        }
+    }
+
+    DG_DEVICE static void run(const GemmParams<Config>& params, SharedStorage<Config>& shared, int warp) {
+        wait_for_previous_grid();
         RingCursor ring;
         for (uint32_t index = 0;; shared.queue.release(index++)) {
             const Tile& tile = shared.queue.wait(index);
             if (tile.rows == Tile::kNoMore) break;
+            fetch_scales(params, tile, shared.expander.scales[index % TileQueue::kDepth], warp);
 #pragma unroll 1
-            for (int blocks = uniform(tile.k_blocks); blocks > 0; --blocks, ring.advance(geometry.stages)) {
+            for (int blocks = uniform(tile.k_blocks); blocks > 0; --blocks, ring.advance(params.geometry.stages)) {
                 ring.wait_until_full(shared.barriers);
                 expand(shared.stages()[ring.stage].b[0][warp * kRows]);
-                fence_proxy_async();  // Orders the stores before the wgmmas, and before the copy that refills the
-                                      // stage.
-                __syncwarp();
+                // Orders the stores before the wgmmas, and before the copy that refills the stage.
+                fence_proxy_async();
+                if (blocks == 1) ready(shared, ring.stage).hold_for_async_copies();
+                __syncwarp();  // Every lane's stores and hold come before the arrival, which may end the phase.
                 if (cute::elect_one_sync()) ready(shared, ring.stage).arrive();
             }
         }
     }
 
 private:
+    DG_DEVICE static void fetch_scales(const GemmParams<Config>& params, const Tile& tile, float* to, int warp) {
+        const int n = params.geometry.n, first = warp * kRows + fresh_lane_index();
+#pragma unroll
+        for (int i = 0; i < kRows; i += 32) {
+            const int row = min(b_row<Config::Epilogue::kGated>(tile.column + first + i, n), n - 1);
+            if (tile.k_blocks > 0) copy_async(to + first + i, params.scales.b.at(tile.b_batch, row, 0));
+        }
+    }
+
+    // The next unit is read ahead: the wgmmas keep shared memory busy.
     DG_DEVICE static void expand(uint8_t* rows) {
-        const uint32_t lane = fresh_lane_index(), swizzle = lane / 16 ^ lane % 8;
+        const uint32_t lane = fresh_lane_index(), swizzle = lane / 8 ^ lane % 8;
         const Mxfp4Unit* const units = reinterpret_cast<const Mxfp4Unit*>(rows + kCodesOffset);
-#pragma unroll 1
-        for (int row = 0; row < kRows; row += kWarpRows) {
-            const Mxfp4Codes codes(units + row / 8, lane);
+        Mxfp4Codes next(units[0], lane);
+#pragma unroll
+        for (int unit = 0; unit < kUnits; ++unit) {
+            const Mxfp4Codes codes = next;
+            if (unit + 1 < kUnits) next = Mxfp4Codes(units[unit + 1], lane);
             __syncwarp();  // Every lane has read what these stores replace.
 #pragma unroll
-            for (int step = 0; step < 4; ++step) {
-                uint32_t words[4];
-                codes.expand(step, words);
-                auto* to =
-                    reinterpret_cast<cute::uint128_t*>(rows + (row + lane % 16) * kBlockK) + (swizzle ^ 2 * step);
-                cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3], *to);
+            for (int step = 0; step < 4; step += 2) {
+                const uint2 left = codes.expand(step), right = codes.expand(step + 1);
+                auto* to = reinterpret_cast<cute::uint128_t*>(rows + (8 * unit + lane % 8) * kBlockK);
+                cute::SM90_U32x4_STSM_N::copy(left.x, left.y, right.x, right.y, to[swizzle ^ 2 * step]);
             }
         }
     }

@@ -11,6 +11,7 @@ struct ResidentScales : NoScales {
     using Shape = typename Config::Shape;
 
     static constexpr int kRows = Shape::kRows, kMathThreads = 32 * Shape::kMathWarps;
+    static constexpr bool kPacked = Config::FormatB::kPacked;
     static_assert(!Config::Scheduler::kReadsLayout && !Config::Epilogue::kGated);
     static_assert(Config::FormatB::kScaleRows % Shape::kColumns == 0, "a tile has one scale of `b`");
 
@@ -19,6 +20,7 @@ struct ResidentScales : NoScales {
     };
 
     // What a thread multiplies one block's products by.
+    template <int>
     struct Factors {
         float2 pairs[kRows / 8];
 
@@ -60,14 +62,15 @@ private:
         const uint8_t* from_a = a.at(tile.a_batch, tile.row + row, first);
         const uint8_t* from_b = b.at(tile.b_batch, tile.column / Config::FormatB::kScaleRows, first);
         float* to = products(params.geometry, shared) + threadIdx.x;
-        if (first < live_end && b.data) prefetch_to_l2(from_b);
+        if constexpr (kPacked) prefetch_row_scales<Config>(b, tile, params.geometry.n);
+        if (!kPacked && first < live_end && b.data) prefetch_to_l2(from_b);
         wait_for_previous_grid();
 #pragma unroll 1
         for (int block = first; block < end; block += kBatch * kStep) {
             float of_a[kBatch] = {}, of_b[kBatch] = {};
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
-                if (block + i * kStep < live_end) of_a[i] = read(a, from_a), of_b[i] = read(b, from_b);
+                if (block + i * kStep < live_end) of_a[i] = read(a, from_a), of_b[i] = kPacked ? 1 : read(b, from_b);
                 from_a += kStep * a.block_bytes, from_b += kStep * b.block_bytes;
             }
 #pragma unroll

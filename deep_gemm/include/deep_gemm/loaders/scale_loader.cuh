@@ -11,7 +11,9 @@ namespace deep_gemm {
 // On its own, this is the scale loader of formats with no scales.
 struct NoScales {
     static constexpr int kWarps = 0, kArrivals = 0;
-    static constexpr bool kLoadsRows = false;  // Whether it brings `a` too, by ordinary stores.
+    static constexpr bool kLoadsRows = false;        // Whether it brings `a` too ...
+    static constexpr bool kStoresRows = false;       // ... and does so by ordinary stores.
+    static constexpr bool kHasColumnScales = false;  // Whether its factors include the row scales of packed weights.
 
     using Params = Nothing;
     using Shared = Nothing;
@@ -49,6 +51,13 @@ struct alignas(16) BlockScales {
     }
 };
 
+// Of packed weights, whose scales of `b` are one for each row. A whole warp calls this.
+template <class Config>
+DG_DEVICE void prefetch_row_scales(const Scales& scales, const Tile& tile, int n) {
+    const int column = tile.column + 8 * fresh_lane_index() % Config::Shape::kColumns;
+    prefetch_to_l2(scales.at(tile.b_batch, min(b_row<Config::Epilogue::kGated>(column, n), n - 1), 0));
+}
+
 // Brings the scale of `b` for each of a tile's groups. Each lane reads those of one block of K, 32 blocks at a time.
 template <class Config>
 class GroupScaleStream {
@@ -62,9 +71,13 @@ public:
 
     // A short tile has no time to wait for memory.
     DG_DEVICE void prefetch() const {
-        const int k_block = tile_.k_begin + min(lane_index() / 2 * 4, tile_.k_blocks - 1);
-        const uint32_t row = scale_row(tile_.column, lane_index() % 2 * (Block::kGroups - 1));
-        if (kExist && scales_.data) prefetch_to_l2(scales_.at(tile_.b_batch, row, k_block));
+        if constexpr (kExist) {
+            const int k_block = tile_.k_begin + min(lane_index() / 2 * 4, tile_.k_blocks - 1);
+            const uint32_t row = scale_row(tile_.column, lane_index() % 2 * (Block::kGroups - 1));
+            if (scales_.data) prefetch_to_l2(scales_.at(tile_.b_batch, row, k_block));
+        } else {
+            prefetch_row_scales<Config>(scales_, tile_, geometry_.n);
+        }
     }
 
     // Also waits for the previous grid.

@@ -14,9 +14,13 @@ class Consumer {
     static constexpr bool kMayBeShort = Config::Scheduler::kRaggedRows && Shape::kRowSteps > 1;
     static_assert(!kMayBeShort || Shape::kColumnSteps == 1);
 
+    // A tile is stored under the next one's first wgmma, if there are registers for both.
+    static constexpr bool kStoresLate = !Epilogue::kSplitK && !(Epilogue::kGated && Config::Expander::kWarps);
+
 public:
     DG_DEVICE Consumer(const GemmParams<Config>& params, SharedStorage<Config>& shared, int warp)
         : queue_(shared.queue),
+          expander_(shared.expander),
           reader_(params.geometry, shared, warp / 4),
           epilogue_(params.epilogue, params.geometry, shared.epilogue, warp),
           warp_(warp) {}
@@ -32,8 +36,12 @@ public:
             else
                 multiply<typename Config::MainLoop>(tile, own_blocks);
             if (rows == Tile::kNoMore) break;
-            if (own_blocks == 0) skip(tile, k_blocks);
+            if (own_blocks == 0)
+                skip(tile, k_blocks);
+            else
+                Config::Expander::finish(expander_, index_, totals_);
             if constexpr (Epilogue::kSplitK) return store(tile, 0, Shape::kSteps);
+            if constexpr (!kStoresLate) store(tile, 0, Shape::kSteps), queue_.release(index_);
         }
         epilogue_.finish();
     }
@@ -41,10 +49,10 @@ public:
 private:
     template <class Loop>
     DG_DEVICE void multiply(const Tile& tile, int k_blocks) {
-        int scale_row = Shape::step_row(warp_ / 4, 0) + warp_ % 4 * kWarpRows + lane_index() / 4;
+        int scale_row = Shape::step_row(warp_ / 4, 0) + warp_ % 4 * kWarpRows + fresh_lane_index() / 4;
         if constexpr (Config::FormatA::kScaled) scale_row += Config::ScaleLoader::first_row(tile);
         Loop{{reader_, totals_, partial_, scale_row}}.run(k_blocks, [&](int begin, int end) {
-            if constexpr (!Epilogue::kSplitK) store_previous(begin, end);
+            if constexpr (kStoresLate) store_previous(begin, end);
         });
     }
 
@@ -74,6 +82,7 @@ private:
     }
 
     TileQueue& queue_;
+    const typename Config::Expander::Shared& expander_;
     StageReader<Config> reader_;
     Epilogue epilogue_;
     const int warp_;

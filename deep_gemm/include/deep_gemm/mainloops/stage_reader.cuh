@@ -11,6 +11,7 @@ class StageReader {
     using Stage = typename Config::Loader::Stage;
 
     static constexpr int kRowBytes = Config::FormatA::kRowBytes;
+    static_assert(!Config::ScaleLoader::kStoresRows);
 
 public:
     DG_DEVICE StageReader(const Geometry& geometry, SharedStorage<Config>& shared, int warpgroup)
@@ -26,8 +27,6 @@ public:
     // Waits for the next stage's data and returns its index.
     DG_DEVICE uint32_t acquire() {
         Config::Expander::ready(shared_, ring_.stage).wait(ring_.phase);
-        if constexpr (Config::ScaleLoader::kLoadsRows && !Config::Expander::kWarps)
-            fence_proxy_async();  // Orders its stores before the wgmmas.
         const uint32_t stage = ring_.stage;
         ring_.advance(stages_);
         return stage;

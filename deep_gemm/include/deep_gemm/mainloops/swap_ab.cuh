@@ -6,13 +6,20 @@
 namespace deep_gemm {
 
 // The hook between how weights lie in a stage and what the wgmma takes for its M side. These need no change.
+template <class Config>
 struct SharedWeights {
     static constexpr bool kInRegisters = false;
 
+    // A math warp makes one at the start of each tile.
+    DG_DEVICE SharedWeights(const GemmParams<Config>&, const Tile&, int warp) {}
+
     template <class Stage>
-    DG_DEVICE static TileAddress fragments(const Stage*, TileAddress first, int block, int row) {
+    DG_DEVICE TileAddress fragments(const Stage*, TileAddress first, int block, int row) const {
         return first.plus_bytes(block * sizeof(Stage::b[0])).plus_rows(row);
     }
+
+    // What a thread's value of a step becomes after the tile's last block.
+    DG_DEVICE float finish(int step, int i, float total) const { return total; }
 };
 
 template <class Config, class Weights>
@@ -23,79 +30,103 @@ class SwapAbLoop {
 
     static constexpr int kBlocks = Shape::kStageBlocks, kSteps = Shape::kSteps;
     static_assert(Config::FormatA::kScaled || kSteps == 1);
-    // Blocks whose wgmmas are in flight together. Two CTAs share an SM's registers, so steps take turns.
-    static constexpr int kTogether = Weights::kInRegisters && Shape::kRows * Shape::kWarpgroups > 16 ? 1 : kBlocks;
 
 public:
-    DG_DEVICE SwapAbLoop(const Geometry& geometry, SharedStorage<Config>& shared, int warp)
-        : geometry_(geometry),
+    DG_DEVICE SwapAbLoop(const GemmParams<Config>& params, SharedStorage<Config>& shared, int warp)
+        : params_(params),
           shared_(shared),
           warp_(warp),
           a_(TileAddress::of(shared.stages()->a)),
           b_(TileAddress::of(shared.stages()->b)) {}
 
     // Adds the tile's product to `totals`.
-    DG_DEVICE void run(int k_blocks, Values (&totals)[kSteps]) {
-#pragma unroll 1
-        for (int block = 0; block < k_blocks; block += kBlocks, ring_.advance(geometry_.stages)) {
-            ring_.wait_until_full(shared_.barriers);
-            if constexpr (Config::ScaleLoader::kLoadsRows) fence_proxy_async();  // Orders its stores before the wgmmas.
-            if constexpr (Config::FormatA::kScaled)
-                multiply_and_promote(block, totals);
-            else
-                multiply_bf16(totals[0]);
-        }
+    DG_DEVICE void run(const Tile& tile, Values (&totals)[kSteps]) {
+        const Weights weights(params_, tile, warp_);
+        run<Config::Scheduler::kRaggedRows ? Shape::kRowUnit : Shape::kRows, Shape::kRows>(tile, weights, totals);
     }
 
 private:
-    DG_DEVICE void multiply_and_promote(int block, Values (&totals)[kSteps]) {
+    // Groups differ in height, and time grows with the wgmma's N. So there is a loop for each N, found by bisection.
+    template <int kLeast, int kMost>
+    DG_DEVICE void run(const Tile& tile, const Weights& weights, Values (&totals)[kSteps]) {
+        constexpr int kUnit = Shape::kRowUnit, kMiddle = (kLeast + kMost) / (2 * kUnit) * kUnit;
+        if constexpr (kLeast == kMost)
+            multiply<kMost>(tile.k_blocks, weights, totals);
+        else if (tile.rows <= kMiddle)
+            run<kLeast, kMiddle>(tile, weights, totals);
+        else
+            run<kMiddle + kUnit, kMost>(tile, weights, totals);
+    }
+
+    template <int kRows>
+    DG_DEVICE void multiply(int k_blocks, const Weights& weights, Values (&totals)[kSteps]) {
+#pragma unroll 1
+        for (int block = 0; block < k_blocks; block += kBlocks, ring_.advance(params_.geometry.stages)) {
+            ring_.wait_until_full(shared_.barriers);
+            if constexpr (Config::ScaleLoader::kStoresRows) fence_proxy_async();  // Orders them before the wgmmas.
+            if constexpr (Config::FormatA::kScaled)
+                multiply_and_promote<kRows>(block, weights, totals);
+            else
+                multiply_bf16(weights, totals[0]);
+        }
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step)
+#pragma unroll
+            for (int i = 0; i < kRows / 2; ++i) totals[step][i] = weights.finish(step, i, totals[step][i]);
+    }
+
+    template <int kRows>
+    DG_DEVICE void multiply_and_promote(int block, const Weights& weights, Values (&totals)[kSteps]) {
+        // Blocks whose wgmmas are in flight together, as far as registers allow.
+        constexpr int kTogether = Weights::kInRegisters && kRows > Config::kPairedRows ? 1 : kBlocks;
 #pragma unroll
         for (int first = 0; first < kBlocks; first += kTogether) {
-            typename Config::ScaleLoader::Factors factors[kTogether];
+            typename Config::ScaleLoader::template Factors<kRows> factors[kTogether];
 #pragma unroll
             for (int step = 0; step < kSteps; ++step) {
-                Values partials[kTogether];
+                Accumulator<kRows> partials[kTogether];
 #pragma unroll
                 for (int i = 0; i < kTogether; ++i) {
-                    const auto weights = weights_of(first + i, step);
+                    const auto fragments = fragments_of(weights, first + i, step);
                     begin(partials[i], i == 0 || Weights::kInRegisters);
-                    partials[i].multiply(weights, rows_of(first + i));
+                    partials[i].multiply(fragments, rows_of(first + i));
                 }
                 cute::warpgroup_commit_batch();
 #pragma unroll
                 for (int i = 0; i < kTogether; ++i)
-                    if (step == 0) factors[i].load(geometry_, shared_, ring_.stage, block + first + i, warp_);
+                    if (step == 0) factors[i].load(params_.geometry, shared_, ring_.stage, block + first + i, warp_);
                 finish(step == kSteps - 1 && first + kTogether == kBlocks);
 #pragma unroll
                 for (int i = 0; i < kTogether; ++i) {
                     partials[i].fence_operand();
 #pragma unroll
-                    for (int j = 0; j < Values::kValues; ++j)
+                    for (int j = 0; j < kRows / 2; ++j)
                         totals[step][j] = factors[i].promote(j, partials[i][j], totals[step][j]);
                 }
             }
         }
     }
 
-    DG_DEVICE void multiply_bf16(Values& total) {
+    DG_DEVICE void multiply_bf16(const Weights& weights, Values& total) {
         begin(total, true);
 #pragma unroll
-        for (int i = 0; i < kBlocks; ++i) total.multiply_bf16(weights_of(i, 0), rows_of(i), true);
+        for (int i = 0; i < kBlocks; ++i) total.multiply_bf16(fragments_of(weights, i, 0), rows_of(i), true);
         cute::warpgroup_commit_batch();
         finish(true);
         total.fence_operand();
     }
 
-    DG_DEVICE auto weights_of(int block, int step) {
-        return Weights::fragments(shared_.stages() + ring_.stage, b_.plus_bytes(ring_.stage * sizeof(Stage)), block,
-                                  Shape::step_column(warp_ / 4, step));
+    DG_DEVICE auto fragments_of(const Weights& weights, int block, int step) {
+        return weights.fragments(shared_.stages() + ring_.stage, b_.plus_bytes(ring_.stage * sizeof(Stage)), block,
+                                 Shape::step_column(warp_ / 4, step));
     }
 
     DG_DEVICE TileAddress rows_of(int block) const {
         return a_.plus_bytes(ring_.stage * sizeof(Stage)).plus_rows(block * Shape::kRows);
     }
 
-    DG_DEVICE static void begin(Values& result, bool wrote_registers) {
+    template <class Result>
+    DG_DEVICE static void begin(Result& result, bool wrote_registers) {
         if (wrote_registers) result.fence_operand(), cute::warpgroup_arrive();
     }
 
@@ -105,7 +136,7 @@ private:
         if (releases && lane_index() == 0) shared_.barriers[ring_.stage].empty.arrive();
     }
 
-    const Geometry& geometry_;
+    const GemmParams<Config>& params_;
     SharedStorage<Config>& shared_;
     const int warp_;
     const TileAddress a_, b_;

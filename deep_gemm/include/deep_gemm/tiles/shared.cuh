@@ -18,6 +18,9 @@ struct NoExpander {
     DG_DEVICE static Barrier& ready(Storage& shared, uint32_t stage) {
         return shared.barriers[stage].full;
     }
+
+    template <class Totals>
+    DG_DEVICE static void finish(const Shared&, uint32_t index, Totals&) {}
 };
 
 // The launch decides how many stages follow this.

@@ -32,8 +32,7 @@ struct StandardShape {
     }
 
     // Trades a fragment's values so that each lane has four neighbouring columns.
-    DG_DEVICE static Position by_columns(float4& x, int warp, int step, int index) {
-        const int lane = lane_index();
+    DG_DEVICE static Position by_columns(float4& x, int warp, int lane, int step, int index) {
         transpose_pair(x.x, x.z, 1), transpose_pair(x.y, x.w, 1);
         return {step_row(warp / 4, step) + warp % 4 * kWarpRows + index % 2 * 8 + lane / 4,
                 step_column(step) + index / 2 * 16 + lane % 2 * 8 + (lane & 2) * 2};

@@ -30,8 +30,7 @@ struct SwapAbShape {
     DG_DEVICE static float4 fragment(const Values& values, int index) { return values.fragment(index); }
 
     // Trades a fragment's values so that each lane has four neighbouring columns.
-    DG_DEVICE static Position by_columns(float4& x, int warp, int step, int index) {
-        const int lane = lane_index();
+    DG_DEVICE static Position by_columns(float4& x, int warp, int lane, int step, int index) {
         transpose_pair(x.x, x.y, 4), transpose_pair(x.z, x.w, 4);
         transpose_pair(x.x, x.z, 8), transpose_pair(x.y, x.w, 8);
         return {index * 8 + lane % 4 * 2 + lane / 4 % 2, warp_column(warp, step) + (lane & 8) + lane / 16 * 4};
