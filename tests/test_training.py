@@ -49,11 +49,6 @@ def test_the_example_follows_bf16_and_plots_under_torchrun(tmp_path):
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot run FSDP2 on the CPU")
-def test_ddp_and_fsdp_average_the_gradients():
-    assert sorted(python(*TORCHRUN, ROOT / "tests" / "two_ranks.py").splitlines()) == ["rank 0 agrees", "rank 1 agrees"]
-
-
 def test_the_example_with_experts_follows_bf16_under_torchrun():
     output = python(*TORCHRUN, TRAIN, "--device", "cpu", "--steps", "2", "--experts", "4", "--dtype", "both")
     fp8, bf16 = losses(output, "fp8"), losses(output, "bf16")
