@@ -31,7 +31,7 @@ def fp8_mqa_logits(
 ) -> Tensor:
     """The logits [M, N] of `q` [M, H, D] against `kv = (keys [N, D], scales [N])`, with `weights` [M, H].
 
-    Row i is valid for `start[i] <= j < end[i]`. The rest is -inf, or with `clean_logits=False` unspecified.
+    Row i is valid for `start[i] <= j < end[i]`. The rest is -inf, or with `clean_logits=False` not written.
     With a positive `max_seqlen_k` the result has that many columns, key j is in column `j - start[i]`, and nothing is
     cleaned. `schedule_meta` is ignored.
     """
@@ -68,7 +68,7 @@ def fp8_paged_mqa_logits(
 
     `kv_cache` is uint8 [pages, block_kv, 1, D + 4]: each page holds its keys, and then their FP32 scales.
     `context_lens` is [B, next_n], or [B] for the last of a request's consecutive tokens. Entries beyond a row's length
-    are unspecified, or -inf with `clean_logits=True`. `schedule_meta` and `indices` are ignored.
+    are not written, or -inf with `clean_logits=True`. `schedule_meta` and `indices` are ignored.
     """
     op = "fp8_paged_mqa_logits"
     clean, dtype, _ = sort_options(op, PAGED_OPTIONS, options, clean_logits, logits_dtype, indices)
