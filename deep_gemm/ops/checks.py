@@ -56,7 +56,7 @@ class Checker:
             return
         if len(shape := x.shape) != dims:
             raise self.fail(f"{_has(name)} shape {tuple(shape)}, but must have {dims} dimensions")
-        if max(shape) > MAX_SIZE:
+        if any(size > MAX_SIZE for size in shape):  # Under torch 2.6, `max` would specialise on the sizes' order.
             raise self.fail(f"{_has(name)} shape {tuple(shape)}, but no dimension may exceed {MAX_SIZE}")
 
     def shape(self, name: str, x: Tensor, expected: Sequence[int], reason: str) -> None:
