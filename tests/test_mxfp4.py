@@ -46,7 +46,7 @@ def test_one_launch_reads_the_weights_in_place(name):
     assert launch["loader.l2_prefetch.b"] == units.data_ptr()
     assert launch["loader.l2_prefetch.row_stride"] == units.stride(-3)
     assert launch["loader.l2_prefetch.batch_stride"] == (units.stride(0) if units.dim() == 4 else 0)
-    assert launch["epilogue.output.terms.scales.data"] == row_scales.data_ptr()
+    assert launch["scales.b.data"] == row_scales.data_ptr()
     assert launch["geometry.n"] == case.b.shape[-2]
 
 
