@@ -20,7 +20,7 @@ struct Value {
     int64_t multiple_of;
 };
 
-// Borrows a call's objects, in the order of its plan's names. Needs the GIL.
+// Borrows a call's objects, in the order of its plan's names.
 class Arguments {
 public:
     Arguments(std::string_view kernel, PyObject* const* items) : kernel_(kernel), items_(items) {}

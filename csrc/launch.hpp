@@ -24,7 +24,6 @@ public:
         kernel_ = kernel.load(device, shared_bytes);
     }
 
-    // Needs the GIL.
     void queue(CUstream stream, PyObject* const* items) {
         const Arguments arguments(name_, items);
         const auto x = static_cast<unsigned>(arguments.integer(grid_[0], "grid.x", 0, INT32_MAX));

@@ -29,6 +29,21 @@ inline int64_t as_integer(py::handle object) {
 
 inline py::object interned(const std::string& text) { return owned(PyUnicode_InternFromString(text.c_str())); }
 
+// Guards a stretch of code that calls no Python. Where there is a GIL, that already does.
+class Mutex {
+public:
+#ifdef Py_GIL_DISABLED
+    void lock() { PyMutex_Lock(&mutex_); }
+    void unlock() { PyMutex_Unlock(&mutex_); }
+
+private:
+    PyMutex mutex_{};  // A thread that waits for it does not hold up the garbage collector.
+#else
+    void lock() {}
+    void unlock() {}
+#endif
+};
+
 // A property or method of a class, looked up once for all its instances.
 class Member {
 public:

@@ -24,7 +24,7 @@ public:
         }
     }
 
-    // `find(name)` borrows an argument, or gives null. Needs the GIL.
+    // `find(name)` borrows an argument, or gives null.
     template <typename Find>
     void launch(CUstream stream, Find find) {
         PyObject* items[kMaxArguments];

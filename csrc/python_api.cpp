@@ -109,6 +109,7 @@ py::object launch(PyObject* self, PyObject* const* items, PyObject* keywords) {
     return py::none();
 }
 
+// The dict must be this call's own, since its values are only borrowed.
 py::object launch_with(PyObject* self, PyObject* const* items, PyObject*) {
     unwrap<Plan>(self).launch(as_stream(items[0]), [&](PyObject* name) { return PyDict_GetItem(items[1], name); });
     return py::none();
@@ -126,7 +127,8 @@ py::object green_sms(PyObject*, PyObject* const* items, PyObject*) {
 }  // namespace deep_gemm
 
 // The classes are local to the module, so that they cannot clash with those of another extension.
-PYBIND11_MODULE(_C, module) {
+// Any threads may share a kernel, a plan or a reader. `Parameters` belong to the one thread that fills them.
+PYBIND11_MODULE(_C, module, py::mod_gil_not_used()) {
     using namespace deep_gemm;
     using namespace py::literals;
 

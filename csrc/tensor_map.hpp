@@ -3,12 +3,14 @@
 
 #include <cstring>
 #include <initializer_list>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "arguments.hpp"
 #include "driver.hpp"
+#include "objects.hpp"
 
 // After errors.hpp, which configures fmt.
 #include <fmt/ranges.h>
@@ -48,11 +50,13 @@ public:
                                                              {256, CU_TENSOR_MAP_L2_PROMOTION_L2_256B}});
     }
 
-    // Needs a current context, and the GIL, which also guards the last encoding.
+    // Needs a current context.
     void write(const Arguments& arguments, void* destination) {
         const View view = evaluate(arguments);
+        const std::lock_guard lock(last_mutex_);
         if (!last_view_ || std::memcmp(&*last_view_, &view, sizeof(view)) != 0) {
-            last_map_ = encode(view, arguments.kernel());
+            last_view_.reset();
+            encode(view, arguments.kernel(), last_map_);
             last_view_ = view;
         }
         std::memcpy(destination, &last_map_, sizeof(last_map_));
@@ -89,9 +93,9 @@ private:
         return view;
     }
 
-    CUtensorMap encode(const View& view, std::string_view kernel) const {
+    // The driver needs `map` aligned, and GCC does not align a returned value when it does not optimise.
+    void encode(const View& view, std::string_view kernel, CUtensorMap& map) const {
         static constexpr cuuint32_t kEveryElement[kMaxRank] = {1, 1, 1, 1, 1};
-        CUtensorMap map;
         const CUresult result = driver().cuTensorMapEncodeTiled(
             &map, dtype_, static_cast<cuuint32_t>(sizes_.size()), reinterpret_cast<void*>(view.address), view.sizes,
             view.strides, box_.data(), kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_, l2_promotion_,
@@ -102,7 +106,6 @@ private:
                  fmt::join(view.strides, view.strides + strides_.size(), ", "), fmt::join(box_, ", "),
                  driver().describe(result));
         }
-        return map;
     }
 
     template <typename Key, typename Choice>
@@ -123,6 +126,7 @@ private:
     CUtensorMapDataType dtype_;
     CUtensorMapSwizzle swizzle_;
     CUtensorMapL2promotion l2_promotion_;
+    Mutex last_mutex_;  // The last encoding is all of a plan that a launch changes.
     std::optional<View> last_view_;
     CUtensorMap last_map_{};
 };

@@ -35,7 +35,7 @@ def _isolated(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(device, "_hoppers", set())
-    monkeypatch.setattr(device, "_warned", set())
+    monkeypatch.setattr(device, "_warned", {})
     monkeypatch.setattr(device, "_limits", device._limits.__wrapped__)
     monkeypatch.setattr(_C, "green_context_sms", lambda device, stream: 0)
     with restored_settings():

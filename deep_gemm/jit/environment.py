@@ -11,11 +11,11 @@ import sys
 import warnings
 
 logger = logging.getLogger("deep_gemm")
-_warned: set[str] = set()
+_warned: dict[str, object] = {}
 
 
 class JitWarning(UserWarning):
-    """The kernels are right, but a cache, bundle or compiler is not working as it was set up to."""
+    """The kernels are right, but a cache, bundle or compiler is not working as well as it should."""
 
 
 def enabled(variable: str, default: bool = False) -> bool:
@@ -70,7 +70,6 @@ def _is_heard(record: logging.LogRecord) -> bool:
 
 def warn_once(message: str, topic: str | None = None) -> None:
     """Warns unless this process has already warned about `topic`, which defaults to the message."""
-    topic = topic or message
-    if topic not in _warned:
-        _warned.add(topic)
+    mine = object()  # Of threads that race, exactly one gets its own back.
+    if _warned.setdefault(topic or message, mine) is mine:
         warnings.warn(f"deep_gemm: {message}", JitWarning, stacklevel=2)

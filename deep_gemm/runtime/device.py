@@ -27,7 +27,7 @@ def _public_current_stream(device: int) -> int:
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
 
 _hoppers: set[torch.device] = set()
-_warned: set[torch.device] = set()
+_warned: dict[torch.device, object] = {}
 
 
 def limits(device: int, stream: int) -> Limits:
@@ -76,8 +76,8 @@ def runs_kernels(op: str, device: torch.device) -> bool:
 
 
 def _warn_once(op: str, device: torch.device, where: str) -> None:
-    if device not in _warned:
-        _warned.add(device)
+    mine = object()  # Of threads that race, exactly one gets its own back.
+    if _warned.setdefault(device, mine) is mine:
         warnings.warn(
             f"{op}: the tensors are on {where}, so deep_gemm runs its slow plain-PyTorch reference, not its kernels",
             ReferenceWarning,

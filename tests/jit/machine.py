@@ -8,11 +8,10 @@ import textwrap
 import time
 from pathlib import Path
 
-import deep_gemm
 from deep_gemm.jit import key
 
 HERE = Path(__file__).parent
-PACKAGE = Path(deep_gemm.__file__).parent
+PACKAGE = Path(key.__file__).parents[1]
 
 
 class Machine:
@@ -39,9 +38,11 @@ class Machine:
         }
 
     @staticmethod
-    def install_nvcc(folder):
+    def install_nvcc(folder, version="13.0.1"):
         folder.mkdir(parents=True, exist_ok=True)
-        return Path(shutil.copy(HERE / "fake_nvcc.sh", folder / "nvcc"))
+        nvcc = Path(shutil.copy(HERE / "fake_nvcc.sh", folder / "nvcc"))
+        nvcc.write_text(nvcc.read_text().replace("13.0.1", version))
+        return nvcc
 
     def install_package(self, folder):
         """A copy of the package, laid out as a wheel has it. Returns the folder of its headers."""
