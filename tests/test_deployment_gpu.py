@@ -57,7 +57,7 @@ def test_the_cache_may_be_named_after_import(first_run):
 
 
 def test_a_warm_cache_runs_with_no_compiler(warm_cache, monkeypatch):
-    monkeypatch.setattr(toolchain, "search", lambda kind: toolchain.Search(None, ()))
+    monkeypatch.setattr(toolchain, "search", lambda kind: toolchain.Search((), ()))
     multiply()
 
 

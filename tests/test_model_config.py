@@ -8,7 +8,7 @@ import torch
 from deep_gemm import cli, jit
 from deep_gemm.cli.model_config import unused_families
 from deep_gemm.errors import InputError
-from deep_gemm.jit import toolchain
+from deep_gemm.jit import choice, toolchain
 from deep_gemm.nn import FrozenFp8Linear
 from tests import test_planning as calls
 from tests.stub_driver import fake_hopper
@@ -108,7 +108,7 @@ def test_serving_asks_only_for_kernels_that_were_built(save, monkeypatch, name):
     config, needed = MODELS[name]
     built = []
     monkeypatch.setattr(jit, "build_all", lambda specs, jobs, on_done: built.extend(specs) or [])
-    monkeypatch.setattr(toolchain, "require", lambda: toolchain.Toolchain("nvcc", "nvcc", (13, 0)))
+    monkeypatch.setattr(choice, "require", lambda: toolchain.Toolchain("nvcc", "nvcc", (13, 0)))
     assert cli.main(["precompile", "--model", str(save(config)), "--tp", "8", "--max-m", "16"]) == 0
     with fake_hopper() as driver:
         serve(needed)

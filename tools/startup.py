@@ -22,7 +22,7 @@ import torch
 import deep_gemm
 from deep_gemm import jit
 from deep_gemm.configs import catalog
-from deep_gemm.jit import bundle, environment, toolchain
+from deep_gemm.jit import bundle, choice, environment, toolchain
 from deep_gemm.jit.store import Store
 
 KERNELS_TIMED = 4
@@ -47,7 +47,7 @@ def warm_up(cache: str, n: int, k: int, max_m: int, compile_mode: int) -> float:
 
 
 def time_warm_ups(n: int, k: int, max_m: int) -> None:
-    print(f"Every M from 1 to {max_m} at N={n}, K={k}, with {toolchain.require().identity}:")
+    print(f"Every M from 1 to {max_m} at N={n}, K={k}, with {choice.require().identity}:")
     with tempfile.TemporaryDirectory() as cache:
         for label, compile_mode in ("cold cache, launching", 0), ("filled cache, compile mode", 1):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

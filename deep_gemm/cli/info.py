@@ -18,7 +18,7 @@ from deep_gemm._version import __version__
 from deep_gemm.cli.cache import damaged_entries, describe
 from deep_gemm.errors import JitError
 from deep_gemm.integrations import clients
-from deep_gemm.jit import bundle, environment, key, store, toolchain
+from deep_gemm.jit import bundle, choice, environment, key, store, toolchain
 from deep_gemm.runtime import hardware
 
 _LOW_SPACE = 2**20  # Bytes: room for only a few more kernels.
@@ -87,14 +87,13 @@ def _compilers() -> Iterator[Fact | Problem]:
         yield Fact(kind, f"{toolchain.dotted(found.version)}, {found.path}" if found else "none usable")
         yield from (Fact("", f"passed over {reason}") for reason in search.rejected)
     try:
-        chosen = toolchain.choose()
+        chosen = choice.choose()
     except JitError as error:
         yield Problem(f"only prebuilt and cached kernels can run: {error}")
         return
     disabled = "" if environment.compiling_allowed() else ", but DG_JIT_DISABLE_COMPILE is set"
     yield Fact("compiler", f"{chosen.identity}{disabled}")
-    if unmet := toolchain.unmet_request():
-        yield Problem(unmet)
+    yield from map(Problem, choice.problems(chosen))
 
 
 def _kernels() -> Iterator[Fact | Problem]:

@@ -13,7 +13,7 @@ from deep_gemm import jit
 from deep_gemm.cli.model_config import unused_families
 from deep_gemm.configs import catalog
 from deep_gemm.errors import InputError, JitError
-from deep_gemm.jit import bundle, toolchain
+from deep_gemm.jit import bundle, choice
 from deep_gemm.jit.entry import Entry
 from deep_gemm.jit.store import Store, writable_store
 
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     specs = _chosen_specs(args)
-    compiler = toolchain.require()
+    compiler = choice.require()
     start = time.perf_counter()
     with tqdm(total=len(specs), desc=compiler.identity, unit="kernel") as progress:
         entries = jit.build_all(specs, args.jobs, on_done=lambda _: progress.update())

@@ -7,7 +7,7 @@ import shlex
 from dataclasses import dataclass
 
 from deep_gemm.errors import JitError
-from deep_gemm.jit import environment, key, processes, toolchain
+from deep_gemm.jit import choice, environment, key, processes
 from deep_gemm.jit.spec import KernelSpec
 from deep_gemm.jit.toolchain import Toolchain
 from deep_gemm.jit.worker import Job
@@ -22,7 +22,7 @@ class Compiled:
 
 def compile_spec(spec: KernelSpec, compiler: Toolchain | None = None, *, keep_ptx: bool = False) -> Compiled:
     """Compiles `spec`, by default with the compiler that the environment chooses."""
-    compiler = compiler or toolchain.require()
+    compiler = compiler or choice.require()
     job = Job(
         kind=compiler.kind,
         compiler=str(compiler.path),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from deep_gemm.errors import JitError
-from deep_gemm.jit import bundle, environment, inspection, locks, toolchain
+from deep_gemm.jit import bundle, choice, environment, inspection, locks, toolchain
 from deep_gemm.jit.compiler import compile_spec
 from deep_gemm.jit.entry import Entry
 from deep_gemm.jit.key import headers_unchanged, kernel_key
@@ -45,7 +45,7 @@ def find(spec: KernelSpec) -> bytes | None:
 def build(spec: KernelSpec) -> Entry:
     """The cache's entry of `spec` for the current compiler, compiled by this thread unless another gets there first."""
     try:
-        compiler = toolchain.require()
+        compiler = choice.require()
     except JitError as error:
         raise JitError(f"the kernel {spec.name} has to be compiled, but {error}") from None
     cache, key = writable_store(), kernel_key(spec)
@@ -72,7 +72,7 @@ def _find_entry(spec: KernelSpec) -> Entry | None:
     # The bundle comes first and suits any compiler, so a hit there starts no process to ask for a version.
     if (prebuilt := bundle.installed_store()) and (entry := _from_any_toolchain(prebuilt, spec, key)):
         return entry
-    compiler = toolchain.preferred()
+    compiler = choice.preferred()
     for folder in read_only_stores():
         entry = folder.read(compiler.identity, spec.name, key) if compiler else None
         if entry := entry or _from_any_toolchain(folder, spec, key):
@@ -81,11 +81,24 @@ def _find_entry(spec: KernelSpec) -> Entry | None:
     if compiler is not None:
         entry = _compiled.get((cache, compiler.identity, key))
         entry = entry or (cache.read(compiler.identity, spec.name, key) if cache else None)
+        if entry is None and cache and choice.request() is None:
+            entry = _from_an_equal(cache, compiler, spec, key)
         if entry or environment.compiling_allowed():
             return entry
     # The chosen compiler cannot run, and any toolchain's work is better than an error or another compile.
-    in_hand = (entry for place, entry in list(_compiled.items()) if place[0] == cache and entry.key == key)
+    in_hand = (entry for place, entry in _compiled.copy().items() if place[0] == cache and entry.key == key)
     return next(in_hand, None) or (_from_any_toolchain(cache, spec, key) if cache else None)
+
+
+def _from_an_equal(store: Store, compiler: Toolchain, spec: KernelSpec, key: str) -> Entry | None:
+    """What the other kind of compiler built is as good, unless that one was older or had extra flags."""
+    for identity in store.toolchains():
+        kind, _, *flags = identity.split("-")
+        version = toolchain_version(identity)
+        is_equal = kind != compiler.kind and not flags and version >= compiler.release
+        if is_equal and not toolchain.driver_objection(version) and (entry := store.read(identity, spec.name, key)):
+            return entry
+    return None
 
 
 def _from_any_toolchain(store: Store, spec: KernelSpec, key: str) -> Entry | None:

@@ -9,15 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SYSTEM_TOOLKIT = Path("/usr/local/cuda")
+NAMED_NVCC = "DG_JIT_NVCC_COMPILER"
 
 # Every variable that the functions below read.
-VARIABLES = ("DG_JIT_NVCC_COMPILER", "CUDA_HOME", "CUDA_PATH", "PATH")
+VARIABLES = (NAMED_NVCC, "CUDA_HOME", "CUDA_PATH", "PATH")
 
 
 def nvcc_candidates() -> Iterator[tuple[str, Path | None]]:
     """Pairs of a place, in words, and the file to try there, if it names one."""
-    if named := os.environ.get("DG_JIT_NVCC_COMPILER"):
-        yield "DG_JIT_NVCC_COMPILER", Path(shutil.which(named) or named).absolute()
+    if named := os.environ.get(NAMED_NVCC):
+        yield NAMED_NVCC, Path(shutil.which(named) or named).absolute()
     for variable, toolkit in _named_toolkits():
         yield variable, toolkit / "bin" / "nvcc"
     # This may be a wrapper script, so nothing is inferred from where it lies.

@@ -1,4 +1,4 @@
-"""Chooses the compiler, and says why each other one was passed over."""
+"""Finds the usable compilers, and says why each other one was passed over."""
 
 from __future__ import annotations
 
@@ -11,14 +11,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from deep_gemm.errors import JitError
-from deep_gemm.jit import environment, locks, places, processes
-
-# The compiler to use when DG_JIT_USE_NVRTC is not set: "nvcc" or "nvrtc". The other one stands in when it is missing.
-DEFAULT_COMPILER = "nvcc"
+from deep_gemm.jit import locks, places, processes
 
 OLDEST_VERSION = (12, 3)
-_NVCC_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+NVCC_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,11 @@ class Toolchain:
     extra_flags: str = ""  # What the environment adds to nvcc's command line.
 
     @property
+    def release(self) -> tuple[int, ...]:
+        """The major and minor version. Patches of one release give equally fast kernels."""
+        return self.version[:2]
+
+    @property
     def identity(self) -> str:
         """Names this toolchain's folder in a cache. It is the same wherever the compiler is installed."""
         name = f"{self.kind}-{dotted(self.version)}"
@@ -38,59 +39,21 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class Search:
-    found: Toolchain | None
+    usable: tuple[Toolchain, ...]  # In the order of their places.
     rejected: tuple[str, ...]
+
+    @property
+    def found(self) -> Toolchain | None:
+        """The first of the newest."""
+        return max(self.usable, key=lambda toolchain: toolchain.release, default=None)
 
 
 class _UnusableError(Exception):
     pass
 
 
-def preferred_kind() -> str:
-    return "nvrtc" if environment.enabled("DG_JIT_USE_NVRTC", default=DEFAULT_COMPILER == "nvrtc") else "nvcc"
-
-
-def preferred() -> Toolchain | None:
-    return search(preferred_kind()).found
-
-
-def choose() -> Toolchain:
-    """The preferred compiler, or else the other one."""
-    toolchain = preferred() or search("nvcc").found or search("nvrtc").found
-    if toolchain is None:
-        tried = "".join(f"\n  {reason}" for kind in ("nvcc", "nvrtc") for reason in search(kind).rejected)
-        raise JitError(f"there is no usable CUDA compiler. Tried:{tried}\nTo get one, run: {install_command()}")
-    return toolchain
-
-
-def require() -> Toolchain:
-    """`choose`, with a warning if that is not what the user asked for."""
-    toolchain = choose()
-    if unmet := unmet_request():
-        environment.warn_once(f"{unmet}. Compiling with {toolchain.path}")
-    return toolchain
-
-
-def unmet_request() -> str | None:
-    kind = preferred_kind()
-    result = search(kind)
-    if kind == "nvcc" and os.environ.get("DG_JIT_NVCC_COMPILER") and result.rejected:
-        return f"cannot use {result.rejected[0]}"
-    if environment.enabled("DG_JIT_USE_NVRTC") and result.found is None:
-        return f"DG_JIT_USE_NVRTC is set, but NVRTC cannot be used ({'; '.join(result.rejected)})"
-    return None
-
-
-def install_command() -> str:
-    """NVRTC and its headers, in a version that the driver runs. Unlike nvcc it needs no host compiler."""
-    driver = driver_version()
-    if driver and driver[0] == 12:
-        return "pip install nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12 nvidia-cuda-cccl-cu12"
-    return "pip install 'cuda-toolkit[nvrtc,cudart,cccl]'"
-
-
 def search(kind: str) -> Search:
-    variables = (*places.VARIABLES, *_NVCC_FLAG_VARIABLES, "NVCC_CCBIN")
+    variables = (*places.VARIABLES, *NVCC_FLAG_VARIABLES, "NVCC_CCBIN")
     with locks.among_threads(("search", kind)):
         return _search(kind, tuple(map(os.environ.get, variables)))
 
@@ -122,20 +85,26 @@ def dotted(version: tuple[int, ...]) -> str:
 def _search(kind: str, _variables: tuple[str | None, ...]) -> Search:
     """`_variables` only keys the cache, so that a change to one of them starts a new search."""
     candidates, examine = (places.nvcc_candidates, _nvcc) if kind == "nvcc" else (places.nvrtc_candidates, _nvrtc)
+    usable: list[Toolchain] = []
     rejected: list[str] = []
+    seen: set[str] = set()
     for place, path in candidates():
-        try:
-            if path is not None:
-                return Search(examine(path), tuple(rejected))
+        if path is None:
             rejected.append(f"{kind} from {place}: none there")
-        except (_UnusableError, OSError) as error:
-            rejected.append(f"{kind} from {place}, {path}: {getattr(error, 'strerror', None) or error}")
-    return Search(None, tuple(rejected))
+        elif (file := os.path.realpath(path)) not in seen:
+            seen.add(file)
+            try:
+                usable.append(examine(path))
+            except (_UnusableError, OSError) as error:
+                rejected.append(f"{kind} from {place}, {path}: {getattr(error, 'strerror', None) or error}")
+        if usable and place == places.NAMED_NVCC:
+            break
+    return Search(tuple(usable), tuple(rejected))
 
 
 def _nvcc(path: Path) -> Toolchain:
     version = _usable_version((str(path), "--version"))
-    flags = " ".join(f"{name}={os.environ[name]}" for name in _NVCC_FLAG_VARIABLES if os.environ.get(name))
+    flags = " ".join(f"{name}={os.environ[name]}" for name in NVCC_FLAG_VARIABLES if os.environ.get(name))
     names_host_compiler = os.environ.get("NVCC_CCBIN") or re.search("-ccbin|--compiler-bindir", flags)
     if not (names_host_compiler or shutil.which("g++") or shutil.which("c++")):
         raise _UnusableError("it needs a host C++ compiler, and there is no g++ on PATH")
@@ -145,6 +114,7 @@ def _nvcc(path: Path) -> Toolchain:
 def _nvrtc(path: Path) -> Toolchain:
     version = _usable_version((*processes.WORKER_COMMAND, "describe", str(path)))
     folders = [folder for folder in places.header_folders() if _cuda_major(folder) in (None, version[0])]
+    folders.sort(key=lambda folder: path.parents[1] not in folder.parents)  # Its own come first.
     includes = []
     for header in "cuda_fp8.h", "cuda/std/cstdint", "nv/target":
         folder = next((folder for folder in folders if (folder / header).is_file()), None)

@@ -13,7 +13,7 @@ from pathlib import Path
 sys.modules["deep_gemm"] = importlib.util.module_from_spec(importlib.util.find_spec("deep_gemm"))
 
 from deep_gemm import jit  # noqa: E402
-from deep_gemm.jit import layout, places, toolchain  # noqa: E402
+from deep_gemm.jit import choice, layout, places, toolchain  # noqa: E402, F401
 
 STATE = Path(os.environ["FAKE_NVCC_STATE"])
 HEADER = str(Path(__file__).with_name("fill.cuh"))
@@ -53,6 +53,12 @@ def compiles_started():
 
 def hide_nvcc():
     places.nvcc_candidates = lambda: [("PATH", None)]
+
+
+def pretend_nvrtc(*version):
+    """It is found and chosen as a real one is, but compiles nothing."""
+    places.nvrtc_candidates = lambda: [("NVIDIA's wheels", STATE / "libnvrtc.so")]
+    toolchain._nvrtc = lambda path: toolchain.Toolchain("nvrtc", path, version)
 
 
 def pretend_driver(major, minor):

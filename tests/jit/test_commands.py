@@ -110,6 +110,6 @@ def test_info_reports_what_is_wrong_and_writes_nothing(machine, monkeypatch, cap
 
 
 def test_info_survives_having_no_compiler(monkeypatch, capsys):
-    monkeypatch.setattr(toolchain, "search", lambda kind: toolchain.Search(None, (f"{kind} from PATH: none there",)))
+    monkeypatch.setattr(toolchain, "search", lambda kind: toolchain.Search((), (f"{kind} from PATH: none there",)))
     assert cli.main(["info"]) == 0
     assert "pip install" in capsys.readouterr().out.partition("Problems:")[2]

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from deep_gemm.jit import places, toolchain
+from tests.jit.machine import warnings_in
 
 
 def needs(kind):
@@ -82,13 +83,13 @@ def test_nvrtc_stands_in_for_nvcc_and_parses_the_headers_once(machine):
         assert b"fill_3" in jit.compile_spec(spec(3)).cubin
         assert b"fill_4" in jit.compile_spec(spec(4)).cubin
     """)
-    assert "JitWarning" not in result.stderr
+    assert [warning for warning in warnings_in(result) if "slower kernels" not in warning] == []
     assert not any((machine.root / "home").iterdir())
 
 
-def test_an_entry_of_any_toolchain_is_taken_before_turning_to_nvrtc(machine):
+def test_an_entry_of_any_toolchain_is_taken_before_nvrtc_stands_in_for_nvcc(machine):
     needs("nvrtc")
-    machine.run("load(1)")
+    machine.run("load(1)", FAKE_NVCC_VERSION="12.3.1")
     machine.use_real_compilers()
-    machine.run("hide_nvcc(); load(1)")
+    machine.run("hide_nvcc(); load(1)", DG_JIT_USE_NVRTC=0)
     assert len(machine.entries()) == 1

@@ -2,7 +2,7 @@
 
 from tests.jit.machine import warnings_in
 
-PRINT_NVCC = "print(toolchain.require().path)"
+PRINT_NVCC = "print(choice.require().path)"
 
 
 def test_nvcc_is_searched_for_in_the_documented_order(machine):
