@@ -16,5 +16,8 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last is the default. The first is for the test of free threading.
+          python-version: |
+            3.14t
+            3.11
       - run: .ci/run
