@@ -1,4 +1,4 @@
-"""The real compilers build the kernels with no spill and no serialised MMA. This needs no GPU."""
+"""The real compilers build the kernels with no serialised MMA, and with no spill or next to none. It needs no GPU."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +7,11 @@ import pytest
 
 from deep_gemm import jit
 from deep_gemm.configs import catalog
-from deep_gemm.jit import toolchain
+from deep_gemm.jit import environment, toolchain
 
 ALL = catalog.all_specs()
+# NVRTC computes addresses in shared memory with 64 bits, and nvcc with 32. That costs a few kernels a few words.
+NVRTC_LOCAL_BYTES = 32
 
 
 def kind(spec):
@@ -40,9 +42,10 @@ def sample():
     return [*map(largest, patterns)]
 
 
-def faults_in(spec, log):
+def faults_in(spec, log, most_local_bytes):
     assert "bytes spill stores" in log, f"{spec.name}: ptxas reported nothing"
-    found = re.findall(r"[1-9]\d* bytes (?:stack frame|spill \w+)|C75\d\d.*", log)
+    local = re.finditer(r"(\d+) bytes (?:stack frame|spill \w+)", log)
+    found = [each[0] for each in local if int(each[1]) > most_local_bytes] + re.findall(r"C75\d\d.*", log)
     # Roles trade registers within what the kernel starts with. With fewer than planned, they would wait for ever.
     if spec.template == "Gemm":
         planned = {256: 128, 384: 168, 512: 128}[spec.threads]
@@ -50,19 +53,26 @@ def faults_in(spec, log):
     return [f"{spec.name}: {fault}" for fault in found]
 
 
-@pytest.mark.parametrize("specs", [spread(), pytest.param(ALL, marks=pytest.mark.slow)], ids=["spread", "all"])
-def test_kernels_compile_cleanly(specs, tmp_path, monkeypatch):
-    monkeypatch.setenv("DG_JIT_CACHE_DIR", str(tmp_path))
-    entries = jit.build_all(specs)
-    assert not [fault for spec, entry in zip(specs, entries, strict=True) for fault in faults_in(spec, entry.log)]
-
-
-@pytest.mark.parametrize("specs", [sample(), pytest.param(spread(), marks=pytest.mark.slow)], ids=["sample", "spread"])
-@pytest.mark.parametrize("name", ["nvcc", "nvrtc-12.8"])
-def test_other_compilers_build_them_cleanly_too(name, specs):
-    """CUDA 12 builds of torch bring NVRTC 12.8, as does `pip install nvidia-cuda-{nvrtc,runtime}-cu12==12.8.*`."""
+def find_compiler(name):
+    """NVRTC 12.8 is what CUDA 12 builds of torch bring. docs/contributing.md says how to install it alone."""
     usable = toolchain.search(name.partition("-")[0]).usable
-    compiler = next((each for each in usable if each.identity.startswith(name)), None) or pytest.skip(f"needs {name}")
-    with ThreadPoolExecutor(2) as pool:
-        faults = pool.map(lambda spec: faults_in(spec, jit.compile_spec(spec, compiler).log), specs)
-        assert not [fault for found in faults for fault in found]
+    matching = (compiler for compiler in usable if compiler.identity.startswith(name))
+    return max(matching, key=lambda compiler: compiler.version, default=None) or pytest.skip(f"needs {name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "specs", "most_local_bytes"),
+    [
+        pytest.param("nvcc", spread(), 0, id="nvcc-spread"),
+        pytest.param("nvcc", ALL, 0, id="nvcc-all", marks=pytest.mark.slow),
+        pytest.param("nvrtc-13", spread(), NVRTC_LOCAL_BYTES, id="nvrtc-13-spread"),
+        pytest.param("nvrtc-13", ALL, NVRTC_LOCAL_BYTES, id="nvrtc-13-all", marks=pytest.mark.slow),
+        pytest.param("nvrtc-12.8", sample(), NVRTC_LOCAL_BYTES, id="nvrtc-12.8-sample"),
+    ],
+)
+def test_kernels_compile_cleanly(name, specs, most_local_bytes):
+    compiler = find_compiler(name)
+    with ThreadPoolExecutor(min(environment.cpu_count(), 16)) as pool:
+        logs = list(pool.map(lambda spec: jit.compile_spec(spec, compiler).log, specs))
+    faults = [fault for spec, log in zip(specs, logs, strict=True) for fault in faults_in(spec, log, most_local_bytes)]
+    assert not faults, "\n".join(faults)
