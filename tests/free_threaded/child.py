@@ -43,6 +43,10 @@ class Tensor:
         return False
 
 
+def allocate(shape, strides, dtype):
+    return Tensor(0x7E00_0000_0000, 1, *shape)
+
+
 def module(name, **members):
     sys.modules[name] = ModuleType(name)
     vars(sys.modules[name]).update(members)
@@ -57,12 +61,11 @@ if __name__ == "__main__":
         Tensor=Tensor,
         dtype=DType,
         uint8=DType(),
-        device=lambda kind, index: f"{kind}:{index}",
-        empty=lambda size, dtype, device: Tensor(0x7E00_0000_0000 + 256 * size, 1, size),
         nn=SimpleNamespace(Parameter=Tensor),
-        cuda=SimpleNamespace(is_initialized=lambda: False),
+        cuda=SimpleNamespace(is_initialized=lambda: False, current_device=lambda: 0),
         _C=SimpleNamespace(_get_deterministic_algorithms=lambda: False),
     )
+    module("torch._C._dynamo.guards", _empty_strided_cpu=allocate, _empty_strided_cuda=allocate)
     # The package's `__init__` registers operators with torch, so it is left out.
     module("deep_gemm", __path__=[launcher, str(ROOT / "deep_gemm")])
 
