@@ -143,14 +143,26 @@ class Gated(Ungated):
 
 
 class SwapAbUngated(Ungated):
-    header, template = "epilogues/swap_ab_activation.cuh", "SwapAbActivationEpilogue"
+    header, template = "epilogues/swap_ab_activation.cuh", "SwapAbCastingEpilogue"
 
     def shared_bytes(self, config: GemmConfig, stages: int) -> int:
-        casts = config.columns == (256 if self.gated else 128)
-        return 2 * config.rows * 4 * config.warpgroups * 4 * casts
+        return 3 * 4 * config.rows
 
 
 class SwapAbGated(SwapAbUngated):
+    name, gated = "gated", True
+
+
+class Bf16Ungated(SwapAbUngated):
+    """An activation in a swap-AB tile that is too narrow for the cast."""
+
+    template = "SwapAbBf16Epilogue"
+
+    def shared_bytes(self, config: GemmConfig, stages: int) -> int:
+        return 4 * config.rows * config.columns + 64 * config.warpgroups
+
+
+class Bf16Gated(Bf16Ungated):
     name, gated = "gated", True
 
 

@@ -18,7 +18,7 @@ _CASTING = loaders.Casting()
 
 
 def _first(formats: Formats, rows: int, gated: bool) -> SwapAbConfig:
-    epilogue = epilogues.SWAP_AB[epilogues.GATED if gated else epilogues.UNGATED]
+    epilogue = epilogues.Bf16Gated() if gated else epilogues.Bf16Ungated()
     return SwapAbConfig(rows, WGMMA_M, formats, epilogue, schedulers.ROUTED, _CASTING)
 
 

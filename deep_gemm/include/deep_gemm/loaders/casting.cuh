@@ -119,12 +119,6 @@ private:
         return b_row<kGated>(min(tile.column + lane_index() % 16 * 4, params.geometry.n - 4), params.geometry.n);
     }
 
-    DG_DEVICE static float4 column_scales(const Params& own, const uint8_t* from) {
-        if (Config::FormatB::kPacked || own.scale_rows_log2 == 0) return own.b.read_four(from, 4);
-        const float one = own.b.is_fp32() ? *reinterpret_cast<const float*>(from) : own.b.read(from);
-        return {one, one, one, one};
-    }
-
     // Fills this warp's stages of a tile. A lone warp waits out every instruction, so little is left in the loop.
     // Each half of the warp casts one live row at a time: both blocks of it.
     DG_DEVICE static void fill(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& tile,
@@ -148,10 +142,12 @@ private:
         const int first_row = next_row(other_rows);
         int k = (k_begin + block) * kBlockK + lane % 16 * Piece::kValues;
         Piece next = load(first_row, k);
+        const bool each_row = Config::FormatB::kPacked || own.scale_rows_log2 == 0;  // Then blocks do not differ.
+        float4 columns = each_row ? own.b.read_four(of_b, 4) : float4{};
 #pragma unroll 1
         for (; block < blocks; ring.advance(params.geometry.stages, kWarps)) {
             const int k_block = min(k_begin + block + lane / 16, params.geometry.k_blocks - 1);
-            const float4 columns = column_scales(own, of_b + k_block * own.b.block_bytes);
+            const uint32_t of_block = each_row ? 0 : own.b.load(of_b + k_block * own.b.block_bytes);
             StageScales& scales = shared.scales.stages[ring.stage];
             block += 2 * kWarps;
             uint32_t left = other_rows;
@@ -170,7 +166,8 @@ private:
                 }
                 if (last) break;
             }
-            reinterpret_cast<float4*>(scales.columns)[lane] = columns;
+            if (!each_row) columns.x = columns.y = columns.z = columns.w = own.b.value(of_block);
+reinterpret_cast<float4*>(scales.columns)[lane] = columns;
             if (lane == 0) scales.live = live;
             __syncwarp();  // Every lane's writes come before the arrival.
             if (lane == 0) shared.barriers[ring.stage].full.arrive();

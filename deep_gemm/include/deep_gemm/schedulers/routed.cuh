@@ -7,6 +7,7 @@
 namespace deep_gemm {
 
 // The experts that some token chose are numbered in order. The first GEMM writes a matrix for each of them.
+// A cluster of two may split each tile's K.
 // With kAlongK, the second takes those as one long K, which the cluster divides, so nothing is left to combine.
 template <class Config, bool kAlongK>
 struct RoutedScheduler : SchedulerDefaults {
@@ -83,9 +84,11 @@ struct RoutedScheduler : SchedulerDefaults {
             }
         } else {
             const uint32_t columns = ceil_div<uint32_t>(geometry.n, Shape::kColumns);
-            for (uint32_t index = blockIdx.x; index < experts * columns; index += gridDim.x) {
+            Tile share{.k_blocks = geometry.k_blocks};
+            if (geometry.cluster.k > 1) split_k<Shape>(share, 2);
+            for (uint32_t index = cute::cluster_id_in_grid().x; index < experts * columns; index += cute::cluster_grid_dims().x) {
                 const uint32_t number = quotient(index, columns);
-                emit(number, (index - number * columns) * Shape::kColumns, 0, geometry.k_blocks);
+                emit(number, (index - number * columns) * Shape::kColumns, share.k_begin, share.k_blocks);
             }
         }
     }
