@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.gemm import ActivatedOutput, Activation, Gemm, LinearOutput, Store, batches
 from deep_gemm.configs.launch import Arg, Size, TensorMap, Values, under
 from deep_gemm.configs.params import (
@@ -146,7 +146,7 @@ class SwapAbUngated(Ungated):
     header, template = "epilogues/swap_ab_activation.cuh", "SwapAbCastingEpilogue"
 
     def shared_bytes(self, config: GemmConfig, stages: int) -> int:
-        return 3 * 4 * config.rows
+        return 3 * 4 * align(config.rows, 32)
 
 
 class SwapAbGated(SwapAbUngated):

@@ -36,12 +36,18 @@ M_GROUPED = (
     *tiles(BF16_NN, STAGED_32, {128: (128,)}, _BY_ROWS),
 )
 SWAP_AB = tuple(
-    SwapAbConfig(64, columns, formats, epilogues.SWAP_AB[epilogue], _BY_ROWS, loaders.GATHER)
-    for formats in (FP8, MXFP4)
-    for epilogue, columns in ((STAGED_16, 128), (STAGED_16, 256), (GATED, 256), (UNGATED, 128))
+    SwapAbConfig(rows, columns, formats, epilogues.SWAP_AB[epilogue], _BY_ROWS, loaders.GATHER)
+    for formats, epilogue, rows, columns in (
+        (FP8, STAGED_16, 64, 128),
+        (FP8, GATED, 64, 256),
+        (FP8, UNGATED, 64, 128),
+        (MXFP4, STAGED_16, 64, 128),
+        (MXFP4, STAGED_16, 64, 256),
+        (MXFP4, GATED, 56, 256),
+        (MXFP4, UNGATED, 64, 128),
+    )
 )
-GATHERING = tuple(StandardConfig(rows, 256, FP8, GATED, _BY_ROWS, loaders.GATHER) for rows in (128,))
-GATHERING += (StandardConfig(128, 256, MXFP4, GATED, _BY_ROWS, loaders.GATHER),)
+GATHERING = tuple(StandardConfig(128, 256, formats, GATED, _BY_ROWS, loaders.GATHER) for formats in (FP8, MXFP4))
 K_GROUPED = (
     *tiles(FP8, STAGED_16, {192: (128,)}, _BY_K),
     *tiles(FP8, STAGED_32, {192: (128,)}, _BY_K),
@@ -75,7 +81,7 @@ def expected_rows(kind: params.LayoutKind, groups: int, rows: int, alignment: in
 
 def choose_m_grouped(problem: Problem, signal_columns: int = 0) -> Tactic:
     """`signal_columns` fixes the tile's width. Every choice gives the same bits."""
-    if problem.may_gather and not signal_columns and problem.m <= 36 and problem.formats in (FP8, MXFP4):
+    if problem.may_gather and not signal_columns and problem.m <= _most_swap_ab_rows(problem):
         return _few_rows(problem)
     options = [config for config in suitable(M_GROUPED, problem) if signal_columns in (0, config.columns)]
     rows, few_tiles = _tile_rows(problem), problem.batches * ceil_div(problem.n, 128) < 3 * problem.sms
@@ -85,22 +91,33 @@ def choose_m_grouped(problem: Problem, signal_columns: int = 0) -> Tactic:
     return m_grouped_tactic(config, problem.sms, multicast, stream_b)
 
 
+def _most_swap_ab_rows(problem: Problem) -> int:
+    """The standard kernel expands MXFP4 through shared memory, which only many rows and a long K repay."""
+    if not problem.formats.packed:
+        return 40 if problem.formats == FP8 else 0
+    return 48 if not problem.is_linear else 96 if problem.k_blocks > 4 else 160
+
+
 def _few_rows(problem: Problem) -> Tactic:
     options = suitable(SWAP_AB, problem._replace(epilogue=epilogues.SWAP_AB[problem.epilogue]))
-    config = max(options, key=lambda config: config.columns)
-    return m_grouped_tactic(config, problem.sms, False, True)._replace(even_waves=True)
+    few_tiles = problem.batches * ceil_div(problem.n, 128) <= problem.sms
+    config = min(options, key=lambda config: config.columns * (1 if few_tiles else -1))
+    # An SM expands MXFP4 little faster than its share of memory delivers it, so a short last wave would be slow.
+    even_waves = problem.formats.packed and problem.k_blocks >= 32
+    return m_grouped_tactic(config, problem.sms, False, problem.m <= config.rows)._replace(even_waves=even_waves)
 
 
 def _tile_rows(problem: Problem) -> int:
     """A tile that holds a whole group reads its weights once. Big groups take the tile with the best main loop."""
     if problem.m <= 100:
         return 64 if problem.m <= 48 else 128
+    if problem.formats.packed:
+        return 256 if problem.k_blocks > 4 else 128
     if not problem.formats.scaled:
         return 256 if problem.m <= 320 else 128
     # With a long K, the tiles of one group drift so far apart that each reads the weights from memory.
-    if problem.formats.packed:
-        return 256
-    return 256 if problem.m <= (320 if problem.k_blocks >= 32 else 224) else 192
+    least, most = (100, 320) if problem.k_blocks >= 32 else (150, 224)
+    return 256 if least < problem.m <= most else 192
 
 
 def choose_k_grouped(problem: Problem) -> Tactic:

@@ -92,6 +92,11 @@ class GemmConfig(ABC):
         return self.storage_bytes(self.max_stages)
 
     @property
+    def handover_bytes(self) -> int:
+        """See `SharedStorage::handover`."""
+        return 0
+
+    @property
     def stages_that_fit(self) -> int:
         stages = range(params.MAX_STAGES, 1, -1)
         return next(s for s in stages if self.storage_bytes(s) + s * self.stage_bytes <= params.SHARED_BYTES)
@@ -102,7 +107,7 @@ class GemmConfig(ABC):
             plugin.shared_bytes(self, stages)
             for plugin in (self.epilogue, self.scale_loader, self.scheduler, self.expander)
         ]
-        parts = *owned, 16 * stages, queue
+        parts = *owned, self.handover_bytes, 16 * stages, queue
         return align(sum(max(size, 16) for size in parts), 1024)  # An empty struct takes room too.
 
     @cached_property

@@ -28,7 +28,7 @@ class Tma(Plugin):
         **dict.fromkeys(("a", "b", "tail"), TENSOR_MAP),
         l2_prefetch=Struct.of(b=POINTER, row_stride=INT64, batch_stride=INT64, row_bytes=INT32, bytes=INT32),
         group_maps=POINTER,
-        **dict.fromkeys(("box_rows", "box_columns", "tail_box_rows", "lookahead", "stream_b"), INT32),
+        **dict.fromkeys(("box_rows", "box_columns", "tail_box_rows", "stream_b"), INT32),
     )
 
     def stage_bytes(self, config: GemmConfig) -> int:
@@ -54,7 +54,7 @@ class Tma(Plugin):
             "box_rows": tactic.box_rows,
             "box_columns": tactic.box_columns,
             "tail_box_rows": tactic.tail_box_rows,
-            "stream_b": tactic.stream_b, "lookahead": tactic.lookahead,
+            "stream_b": tactic.stream_b,
         }
 
     def maps(self, gemm: Gemm, tactic: Tactic) -> Values:

@@ -20,6 +20,11 @@ class SwapAbConfig(GemmConfig):
         return min(self.columns // WGMMA_M, 4 if self.formats.packed else 2)
 
     @cached_property
+    def teams(self) -> int:
+        """One warpgroup cannot expand weights as fast as its SM's share of memory delivers them."""
+        return 2 if self.formats.packed and isinstance(self.row_loader, loaders.Casting) else 1
+
+    @cached_property
     def steps(self) -> int:
         return self.columns // (WGMMA_M * self.warpgroups)
 
@@ -43,17 +48,21 @@ class SwapAbConfig(GemmConfig):
 
     @property
     def threads(self) -> int:
-        return 128 * self.warpgroups + 32 * (1 + self.scheduler.reads_layout + self.scale_loader.warps)
+        return 128 * self.teams * self.warpgroups + 32 * (1 + self.scheduler.reads_layout + self.scale_loader.warps)
 
     @property
     def constants(self) -> dict[str, int | str]:
-        shape = f"SwapAbShape<{self.warpgroups}, {self.steps}, {self.rows}, {self.stage_blocks}>"
+        shape = f"SwapAbShape<{self.warpgroups}, {self.steps}, {self.rows}, {self.stage_blocks}, {self.teams}>"
         paired = 16 // self.warpgroups if self.ctas_per_sm > 1 else 24
         return {"Shape": shape, "kMinBlocks": self.ctas_per_sm, "kPairedRows": paired}
 
     @property
     def scale_loader(self) -> loaders.ScaleLoader:
         return self.row_loader or (loaders.RESIDENT_SCALES if self.formats.scaled else loaders.NO_SCALES)
+
+    @property
+    def handover_bytes(self) -> int:
+        return 8 * self.rows * self.columns * (self.teams - 1)
 
     def blocks_per_split(self, k_blocks: int, splits: int) -> int:
         """The most blocks of K that one CTA multiplies."""

@@ -45,7 +45,6 @@ class Tactic(NamedTuple):
     uses_of_a: float = 1.0  # Tiles that one load of `a` serves, on average: see `TmaLoader::holds_a`.
     even_waves: bool = False  # For this and the next, see `schedulers/m_grouped.cuh`.
     claims_tiles: bool = False
-    lookahead: int = 0
 
     @property
     def box_columns(self) -> int:

@@ -44,6 +44,17 @@ class Layer(NamedTuple):
         """Of one expert."""
         return self.max_pairs / self.total_experts
 
+    @property
+    def expected_pairs_per_token(self) -> float:
+        """On this GPU."""
+        return self.top_k * self.choices.experts / self.total_experts
+
+    @property
+    def expected_experts(self) -> int:
+        """That get any rows."""
+        idle: float = max(1 - self.top_k / self.total_experts, 0) ** self.max_tokens
+        return max(round(self.choices.experts * (1 - idle)), 1)
+
 
 class Buffers(list[Scratch]):
     """What a layer's launches pass their results through."""

@@ -19,6 +19,8 @@ from deep_gemm.jit.spec import KernelSpec
 
 MAX_TOP_K = 1024  # The dispatch gives a thread to each slot of a token, as it does to each expert.
 
+_MOST_GATHERING_COLUMNS = 1024
+
 DISPATCH = KernelSpec(
     name="moe_dispatch",
     headers=("deep_gemm/moe/dispatch.cuh",),
@@ -51,13 +53,19 @@ COMBINE = {
 
 
 def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
-    def tactic(b: Operand, epilogue: epilogues.Epilogue) -> Tactic:
-        experts, n, k = map(fixed, b.data.shape)
+    def problem(b: Operand, epilogue: epilogues.Epilogue) -> Problem:
+        _, n, k = map(fixed, b.data.shape)
         rows = math.ceil(layer.expected_rows)
-        return grouped.choose_m_grouped(Problem(rows, n, k, experts, Formats(FP8.a, b.format), epilogue, limits))
+        return Problem(rows, n, k, layer.expected_experts, Formats(FP8.a, b.format), epilogue, limits)
 
-    first = tactic(layer.gate_up, epilogues.GATED if layer.activation.gated else epilogues.UNGATED)
-    return first, tactic(layer.down, epilogues.STAGED_16)
+    up = problem(layer.gate_up, epilogues.GATED if layer.activation.gated else epilogues.UNGATED)
+    first, second = grouped.choose_m_grouped(up), grouped.choose_m_grouped(problem(layer.down, epilogues.STAGED_16))
+    if not first.config.swap_ab:
+        # Each tile of columns gathers its rows again, whereas the dispatch would copy them once for each pair.
+        gathers = up.n <= _MOST_GATHERING_COLUMNS and layer.expected_pairs_per_token >= 2 and not layer.weights_on_input
+        config = (*grouped.suitable(grouped.GATHERING * gathers, up), first.config)[0]
+        first = grouped.m_grouped_tactic(config, limits.sms, False, first.stream_b)._replace(claims_tiles=up.m > 100)
+    return first, second
 
 
 def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[Step]:

@@ -23,14 +23,15 @@ struct SwapAbGemm {
     enum Role { kOperandLoader, kTileScheduler, kFirstScaleLoader };
 
     static constexpr bool kHasQueue = Shared::kHasQueue;
-    static constexpr int kThreads = 32 * (Shape::kMathWarps + 1 + kHasQueue + ScaleLoader::kWarps);
+    static constexpr int kMathWarps = Shape::kTeams * Shape::kMathWarps;
+    static constexpr int kThreads = 32 * (kMathWarps + 1 + kHasQueue + ScaleLoader::kWarps);
     static constexpr int kMinBlocks = Config::kMinBlocks, kSharedBytes = sizeof(Shared);
     static constexpr bool kIsCrowded = kThreads == 640;  // Then the producers give registers to the math warps.
-    static_assert(kHasQueue || ScaleLoader::kWarps == 0);
+    static_assert(kHasQueue || (ScaleLoader::kWarps == 0 && Shape::kTeams == 1));
 
     DG_DEVICE static void run(const Params& params) {
         Shared& shared = dynamic_shared<Shared>();
-        const int warp = warp_index(), role = warp - Shape::kMathWarps;
+        const int warp = warp_index(), role = warp - kMathWarps;
         const bool in_cluster = Epilogue::kSplitK && params.geometry.cluster.k > 1;
         if (role == kOperandLoader && cute::elect_one_sync()) params.loader.prefetch_descriptors();
         Tile only{};
@@ -45,7 +46,8 @@ struct SwapAbGemm {
         if (role < 0) {
             if constexpr (kIsCrowded) cutlass::arch::warpgroup_reg_alloc<112>();
             if (in_cluster) cute::cluster_wait();
-            consume(params, shared, only, warp);
+            const int team = Shape::kTeams > 1 && warp >= Shape::kMathWarps;
+            consume(params, shared, only, team, warp - team * Shape::kMathWarps);
         } else {
             if constexpr (kIsCrowded) cutlass::arch::warpgroup_reg_dealloc<32>();
             produce(params, shared, only, role);
@@ -56,7 +58,7 @@ struct SwapAbGemm {
 
 private:
     DG_DEVICE static void init_barriers(const ClusterShape& cluster, Shared& shared, int warp) {
-        if constexpr (kHasQueue) init_ring(shared.queue.barriers, warp, 1, Shape::kMathWarps + 1 + ScaleLoader::kWarps);
+        if constexpr (kHasQueue) init_ring(shared.queue.barriers, warp, 1, kMathWarps + 1 + ScaleLoader::kWarps);
         init_ring(shared.barriers, warp, 1 + ScaleLoader::kArrivals, Shape::kMathWarps);
         if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster);
     }
@@ -77,24 +79,38 @@ private:
         }
     }
 
-    DG_DEVICE static void consume(const Params& params, Shared& shared, const Tile& only, int warp) {
-        typename Config::MainLoop loop(params, shared, warp);
+    DG_DEVICE static void consume(const Params& params, Shared& shared, const Tile& only, int team, int warp) {
+        typename Config::MainLoop loop(params, shared, team, warp);
         Epilogue epilogue(params.epilogue, params.geometry, shared.epilogue, warp);
         typename Shape::Values totals[Shape::kSteps] = {};
+        int parity = 0;
         const auto store = [&](const Tile& tile) {
+            if constexpr (Shape::kTeams > 1) hand_over(shared.handover[parity ^= 1], team, totals);
             wait_for_previous_grid();
 #pragma unroll
-            for (int step = 0; step < Shape::kSteps; ++step) epilogue.store(tile, step, totals);
+            for (int step = 0; step < Shape::kSteps && team == 0; ++step) epilogue.store(tile, step, totals);
 #pragma unroll
             for (auto& total : totals) total = {};
         };
         for_each_tile(shared, only, [&](const Tile& tile) {
-            ScaleLoader::prepare(params, shared, tile, totals);
+            if (team == 0) ScaleLoader::prepare(params, shared, tile, totals);
             loop.run(tile, totals);
             if constexpr (!Scheduler::kSumsTiles) store(tile);
         });
         if constexpr (Scheduler::kSumsTiles) store(Scheduler::output_tile(params));
-        epilogue.finish();
+        if (team == 0) epilogue.finish();
+    }
+
+    // Adds the second team's totals to the first's.
+    template <class Buffer>
+    DG_DEVICE static void hand_over(Buffer& buffer, int team, typename Shape::Values (&totals)[1]) {
+        const int thread = threadIdx.x % (32 * Shape::kMathWarps);
+#pragma unroll
+        for (int i = 0; i < Shape::kFragments && team == 1; ++i) buffer[i][thread] = totals[0].fragment(i);
+        named_barrier_sync(32 * kMathWarps, 1);
+#pragma unroll
+        for (int i = 0; i < Shape::Values::kValues && team == 0; ++i)
+            totals[0][i] += reinterpret_cast<const float*>(buffer[i / 4] + thread)[i % 4];
     }
 
     DG_DEVICE static void produce(const Params& params, Shared& shared, const Tile& only, int role) {

@@ -48,15 +48,16 @@ struct Scales {
 
     DG_DEVICE float read(const uint8_t* address) const { return value(load(address)); }
 
-// The two halves of `read`, for a thread that has work to do in between.
-DG_DEVICE uint32_t load(const uint8_t* address) const {
+    // The two halves of `read`, for a thread that has work to do in between.
+    DG_DEVICE uint32_t load(const uint8_t* address) const {
         uint32_t bits = 0x3f80;  // 1 in BF16, the dtype of a struct of zeros.
         if (is_fp32()) bits = *reinterpret_cast<const uint32_t*>(address);
         if (dtype == Dtype::kFloat8E8m0fnu) bits = *address;
         if (dtype <= Dtype::kFloat16 && data) bits = *reinterpret_cast<const uint16_t*>(address);
-return bits; }
+        return bits;
+    }
 
-DG_DEVICE float value(uint32_t bits) const {
+    DG_DEVICE float value(uint32_t bits) const {
         // E8M0 is FP32's exponent, except that 0 is 2^-127 and 255 is NaN.
         const float power = __uint_as_float(bits << 23 | (bits == 0 || bits == 255) << 22);
         return is_fp32() ? __uint_as_float(bits) : dtype == Dtype::kFloat8E8m0fnu ? power : widen(dtype, bits);

@@ -71,12 +71,13 @@ class SwapAbCastingEpilogue : public SwapAbActivation<Config, kHasGate> {
     using Base = SwapAbActivation<Config, kHasGate>;
     using Shape = typename Config::Shape;
 
-    static_assert(Base::kResults == 128 && Shape::kRows % 32 == 0);
+    static constexpr int kLaneRows = ceil_div(Shape::kRows, 32);
+    static_assert(Base::kResults == 128);
 
 public:
     // Magnitudes order as their bits do, with NaN above all. With three sets in turn, one barrier serves a tile.
     struct alignas(16) Shared {
-        uint32_t maxima[3][Shape::kRows];
+        uint32_t maxima[3][32 * kLaneRows];
     };
 
     DG_DEVICE static void init(Shared& shared, const ClusterShape&) { shared = {}; }
@@ -93,16 +94,18 @@ public:
         if (threadIdx.x < Shape::kRows) shared_.maxima[turn_ ? turn_ - 1 : 2][threadIdx.x] = 0;
         turn_ = turn_ == 2 ? 0 : turn_ + 1;
 
-        float inverses[Shape::kRows / 32];  // Of the scale of a row for each lane.
+        float inverses[kLaneRows];  // Of the scale of a row for each lane.
 #pragma unroll
-        for (int i = 0; i < Shape::kRows / 32 && 32 * i < tile.rows; ++i) {
+        for (int i = 0; i < kLaneRows && 32 * i < tile.rows; ++i) {
             const int row = 32 * i + fresh_lane_index();
             const float scale = quantize::block_scale(__uint_as_float(maxima[row]), false);
             if (threadIdx.x < 32 && row < tile.rows) Base::store_scale(this->params_, tile, row, scale);
             inverses[i] = __fdividef(1, scale);
         }
         Base::template write<uint8_t>(tile, totals, [&](int fragment, int row) {
-            const auto inverse = [&](int i) { return __shfl_sync(kAllLanes, inverses[fragment / 4], fragment % 4 * 8 + i); };
+            const auto inverse = [&](int i) {
+                return __shfl_sync(kAllLanes, inverses[fragment / 4], fragment % 4 * 8 + i);
+            };
             return [x = inverse(row), y = inverse(row + 1)](float2 pair) {
                 return quantize::pack_fp8(pair.x * x, pair.y * y, 0, 0);
             };

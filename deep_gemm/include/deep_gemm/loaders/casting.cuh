@@ -167,7 +167,7 @@ private:
                 if (last) break;
             }
             if (!each_row) columns.x = columns.y = columns.z = columns.w = own.b.value(of_block);
-reinterpret_cast<float4*>(scales.columns)[lane] = columns;
+            reinterpret_cast<float4*>(scales.columns)[lane] = columns;
             if (lane == 0) scales.live = live;
             __syncwarp();  // Every lane's writes come before the arrival.
             if (lane == 0) shared.barriers[ring.stage].full.arrive();

@@ -79,6 +79,8 @@ private:
     DG_DEVICE static void expand(uint8_t* rows) {
         const uint32_t lane = fresh_lane_index(), swizzle = lane / 8 ^ lane % 8;
         const Mxfp4Unit* const units = reinterpret_cast<const Mxfp4Unit*>(rows + kCodesOffset);
+        uint32_t to = cute::cast_smem_ptr_to_uint(rows) + lane % 8 * kBlockK + swizzle * 16;
+        asm("" : "+r"(to));  // Or every store would compute its address anew.
         Mxfp4Codes next(units[0], lane);
 #pragma unroll
         for (int unit = 0; unit < kUnits; ++unit) {
@@ -88,8 +90,10 @@ private:
 #pragma unroll
             for (int step = 0; step < 4; step += 2) {
                 const uint2 left = codes.expand(step), right = codes.expand(step + 1);
-                auto* to = reinterpret_cast<cute::uint128_t*>(rows + (8 * unit + lane % 8) * kBlockK);
-                cute::SM90_U32x4_STSM_N::copy(left.x, left.y, right.x, right.y, to[swizzle ^ 2 * step]);
+                asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                                 (to ^ 32 * step) + 8 * unit * kBlockK),
+                             "r"(left.x), "r"(left.y), "r"(right.x), "r"(right.y)
+                             : "memory");
             }
         }
     }

@@ -61,7 +61,6 @@ public:
         const TensorMap* group_maps;  // Null, or a pair for each K-group, written by an earlier grid and never again.
         int box_rows, box_columns;    // Rows in one load of `a` and of `b`.
         int tail_box_rows;            // Zero if there is no `tail`.
-int lookahead;
         int stream_b;                 // Nonzero if `b` is read only once, so that L2 may drop it first.
 
         DG_DEVICE void prefetch_descriptors() const {
@@ -148,24 +147,11 @@ private:
 #pragma unroll
             for (int i = 0; i < kBlocks; ++i)
                 if (loads_a) load_boxes<A, kBoxesA, kMulticastA, false>(a, stage.a[i], full, block + i);
-            if constexpr (!Shape::kSwapAB && Scheduler::kRaggedRows && B::kScaled)
-  if (own.lookahead && block + own.lookahead < end) look_ahead(b, block + own.lookahead);
-Scheduler::on_load(shared_.scheduler, tile, end - 1 - block);
+            Scheduler::on_load(shared_.scheduler, tile, end - 1 - block);
             Epilogue::prefetch(params_.epilogue, tile, end - 1 - block);
             ring_.advance(params_.geometry.stages);
         }
     }
-
-DG_DEVICE void look_ahead(const Source& b, int block) {
-  if constexpr (B::kPacked) {
-#pragma unroll
-    for (int row = 0; row < Shape::kColumns; row += Shape::kColumns / kPackedBoxes)
-       if (cute::elect_one_sync()) b.map->prefetch_5d(0, uint32_t(b.first_row + row) / 16, block, b.batch);
-  } else if (cute::elect_one_sync()) {
-     if constexpr (Epilogue::kGated) b.map->prefetch_5d(block * 128, 0, uint32_t(b.first_row) / 16, b.batch);
-     else b.map->prefetch(block * 128, b.first_row, b.batch);
-  }
-}
 
     // If the ring has a stage for each block of K, the last tile left its rows of `a` where this one would put them.
     DG_DEVICE bool holds_a(const Tile& tile) {

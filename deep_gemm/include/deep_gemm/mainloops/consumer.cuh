@@ -41,7 +41,11 @@ public:
             else
                 Config::Expander::finish(expander_, index_, totals_);
             if constexpr (Epilogue::kSplitK) return store(tile, 0, Shape::kSteps);
-            if constexpr (!kStoresLate) store(tile, 0, Shape::kSteps), queue_.release(index_);
+            if constexpr (!kStoresLate) {
+                store(tile, 0, Shape::kSteps);
+                queue_.release(index_);
+                partial_ = {};  // So that the epilogue may use its registers.
+            }
         }
         epilogue_.finish();
     }

@@ -28,18 +28,20 @@ class SwapAbLoop {
     using Values = typename Shape::Values;
     using Stage = typename Config::Loader::Stage;
 
-    static constexpr int kBlocks = Shape::kStageBlocks, kSteps = Shape::kSteps;
+    static constexpr int kBlocks = Shape::kStageBlocks, kSteps = Shape::kSteps, kTeams = Shape::kTeams;
     static_assert(Config::FormatA::kScaled || kSteps == 1);
 
 public:
-    DG_DEVICE SwapAbLoop(const GemmParams<Config>& params, SharedStorage<Config>& shared, int warp)
+    DG_DEVICE SwapAbLoop(const GemmParams<Config>& params, SharedStorage<Config>& shared, int team, int warp)
         : params_(params),
           shared_(shared),
           warp_(warp),
           a_(TileAddress::of(shared.stages()->a)),
-          b_(TileAddress::of(shared.stages()->b)) {}
+          b_(TileAddress::of(shared.stages()->b)),
+          ring_{uint32_t(team), 0},
+          first_block_(team * kBlocks) {}
 
-    // Adds the tile's product to `totals`.
+    // Adds this team's share of the tile's product to `totals`.
     DG_DEVICE void run(const Tile& tile, Values (&totals)[kSteps]) {
         const Weights weights(params_, tile, warp_);
         run<Config::Scheduler::kRaggedRows ? Shape::kRowUnit : Shape::kRows, Shape::kRows>(tile, weights, totals);
@@ -60,8 +62,9 @@ private:
 
     template <int kRows>
     DG_DEVICE void multiply(int k_blocks, const Weights& weights, Values (&totals)[kSteps]) {
+        int block = kTeams > 1 ? first_block_ : 0;
 #pragma unroll 1
-        for (int block = 0; block < k_blocks; block += kBlocks, ring_.advance(params_.geometry.stages)) {
+        for (; block < k_blocks; block += kTeams * kBlocks, advance()) {
             ring_.wait_until_full(shared_.barriers);
             if constexpr (Config::ScaleLoader::kStoresRows) fence_proxy_async();  // Orders them before the wgmmas.
             if constexpr (Config::FormatA::kScaled)
@@ -69,6 +72,7 @@ private:
             else
                 multiply_bf16(weights, totals[0]);
         }
+        first_block_ = block - round_up<uint32_t>(k_blocks, kBlocks);
 #pragma unroll
         for (int step = 0; step < kSteps; ++step)
 #pragma unroll
@@ -107,6 +111,10 @@ private:
         }
     }
 
+    DG_DEVICE void advance() {
+        kTeams > 1 ? ring_.advance(params_.geometry.stages, kTeams) : ring_.advance(params_.geometry.stages);
+    }
+
     DG_DEVICE void multiply_bf16(const Weights& weights, Values& total) {
         begin(total, true);
 #pragma unroll
@@ -141,6 +149,7 @@ private:
     const int warp_;
     const TileAddress a_, b_;
     RingCursor ring_;
+    int first_block_;  // Of this team, in the next tile.
 };
 
 }  // namespace deep_gemm

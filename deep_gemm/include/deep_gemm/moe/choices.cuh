@@ -16,19 +16,40 @@ struct Choices {
 
     DG_DEVICE int pairs() const { return tokens * top_k; }
 
-    // Apart from `local_expert`, so that many loads can be in flight.
-    DG_DEVICE int64_t id(int pair) const {
-        if (pair >= pairs()) return kSkipped;
-        return id_bytes == 8 ? reinterpret_cast<const int64_t*>(ids)[pair] : reinterpret_cast<const int*>(ids)[pair];
+    // The experts of `pair` and of the pairs that follow at each `step`. All their loads are in flight together.
+    template <int kCount>
+    DG_DEVICE void local_experts(int pair, int step, int (&result)[kCount]) const {
+        id_bytes == 8 ? look_up<int64_t>(pair, step, result) : look_up<int>(pair, step, result);
     }
 
-    DG_DEVICE int local_expert(int64_t id) const {
-        uint64_t local = uint64_t(id) - uint64_t(first_expert);
-        if (expert_map) local = uint64_t(id) < uint64_t(map_size) ? expert_map[id] : kSkipped;
-        return local < uint64_t(experts) ? int(local) : kSkipped;
+    DG_DEVICE int local_expert(int pair) const {
+        int result[1];
+        local_experts(pair, 0, result);
+        return result[0];
     }
 
     DG_DEVICE float weight(int token, int slot) const { return weights.read(weights.at(0, token, slot)); }
+
+private:
+    template <class Id, int kCount>
+    DG_DEVICE void look_up(int pair, int step, int (&result)[kCount]) const {
+        Id values[kCount];
+#pragma unroll
+        for (int i = 0; i < kCount; ++i)
+            values[i] = reinterpret_cast<const Id*>(ids)[min(pair + i * step, pairs() - 1)];
+        if (expert_map) {
+#pragma unroll
+            for (int i = 0; i < kCount; ++i)
+                result[i] = uint64_t(int64_t(values[i])) < uint64_t(map_size) ? expert_map[values[i]] : kSkipped;
+        } else {
+#pragma unroll
+            for (int i = 0; i < kCount; ++i)
+                result[i] = min(uint64_t(int64_t(values[i])) - uint64_t(first_expert), uint64_t(experts));
+        }
+#pragma unroll
+        for (int i = 0; i < kCount; ++i)
+            if (uint32_t(result[i]) >= uint32_t(experts) || pair + i * step >= pairs()) result[i] = kSkipped;
+    }
 };
 
 }  // namespace deep_gemm::moe

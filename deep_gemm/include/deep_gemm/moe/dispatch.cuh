@@ -56,7 +56,7 @@ struct Dispatch {
 
         for (int first = begin; first < end; first += batch) {
             const int tokens = min(batch, end - first), pairs = tokens * top_k, pair = first * top_k + thread;
-            const int expert = thread < pairs ? choices.local_expert(choices.id(pair)) : kSkipped;
+            const int expert = thread < pairs ? choices.local_expert(pair) : kSkipped;
             // The router's barriers order the last batch's reads of shared memory before these writes.
             const int row = shared.rows[thread] = shared.router.place(expert, pairs);
             if (thread < pairs) params.rows[pair] = row;

@@ -57,14 +57,12 @@ private:
         const int pairs = choices.pairs();
 #pragma unroll 1
         for (int pair = threadIdx.x; pair < pairs; pair += kInFlight * kThreads) {
-            int64_t ids[kInFlight];
+            int experts[kInFlight];
+            choices.local_experts(pair, kThreads, experts);
 #pragma unroll
-            for (int i = 0; i < kInFlight; ++i) ids[i] = choices.id(pair + i * kThreads);
-#pragma unroll
-            for (int i = 0; i < kInFlight; ++i) {
-                const int expert = choices.local_expert(ids[i]);
-                if (expert != kSkipped) atomicAdd((pair + i * kThreads < first_pair ? cursors : others) + expert, 1);
-            }
+            for (int i = 0; i < kInFlight; ++i)
+                if (experts[i] != kSkipped)
+                    atomicAdd((pair + i * kThreads < first_pair ? cursors : others) + experts[i], 1);
         }
     }
 };

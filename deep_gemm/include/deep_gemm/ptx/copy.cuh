@@ -19,10 +19,6 @@ struct alignas(64) TensorMap {
         cute::SM90_TMA_LOAD_3D::PREFETCH::copy(this, x, row, batch);
     }
 
-    DG_DEVICE void prefetch_5d(int x, int third, int fourth, int batch) const {
-        cute::SM90_TMA_LOAD_5D::PREFETCH::copy(this, x, 0, third, fourth, batch);
-    }
-
     // What lies outside the tensor arrives as zeros. With `kMulticast`, both CTAs of a cluster of two get the box.
     template <bool kMulticast = false>
     DG_DEVICE void load(void* to, Barrier& barrier, int x, int row, int batch, uint64_t l2_policy) const {

@@ -86,7 +86,8 @@ struct RoutedScheduler : SchedulerDefaults {
             const uint32_t columns = ceil_div<uint32_t>(geometry.n, Shape::kColumns);
             Tile share{.k_blocks = geometry.k_blocks};
             if (geometry.cluster.k > 1) split_k<Shape>(share, 2);
-            for (uint32_t index = cute::cluster_id_in_grid().x; index < experts * columns; index += cute::cluster_grid_dims().x) {
+            for (uint32_t index = cute::cluster_id_in_grid().x; index < experts * columns;
+                 index += cute::cluster_grid_dims().x) {
                 const uint32_t number = quotient(index, columns);
                 emit(number, (index - number * columns) * Shape::kColumns, share.k_begin, share.k_blocks);
             }
@@ -96,26 +97,27 @@ struct RoutedScheduler : SchedulerDefaults {
 private:
     DG_DEVICE static void read_choices(const moe::Choices& choices, Shared& shared, bool needs_weights) {
         constexpr int kInFlight = 2;
-        const uint32_t slots = round_up(choices.top_k, 8);
-        shared.chosen[lane_index()] = 0;
-        __syncwarp();  // Orders the zeros before the bits.
+        const uint32_t top_k = choices.top_k, slots = round_up(top_k, 8u), lane = lane_index();
+        shared.chosen[lane] = 0;
+        for (uint32_t i = lane; slots != top_k && i < choices.tokens * slots; i += 32)
+            shared.experts[i] = moe::kSkipped;
+        __syncwarp();  // Orders those values before the ones that replace them.
 #pragma unroll 1
-        for (int first = lane_index(); first - lane_index() < choices.tokens * slots; first += 32 * kInFlight) {
-            int64_t ids[kInFlight];
-            float weights[kInFlight] = {};
+        for (uint32_t first = lane; first - lane < choices.pairs(); first += 32 * kInFlight) {
+            uint32_t places[kInFlight], weights[kInFlight] = {};
 #pragma unroll
             for (int i = 0; i < kInFlight; ++i) {
-                const uint32_t index = first + 32 * i, token = slots == 8 ? index / 8 : index / slots,
-                               slot = index - token * slots;
-                const bool exists = token < choices.tokens && slot < choices.top_k;
-                ids[i] = choices.id(exists ? token * choices.top_k + slot : choices.pairs());
-                if (exists && needs_weights) weights[i] = choices.weight(token, slot);
+                const uint32_t pair = first + 32 * i, token = top_k == 8 ? pair / 8 : quotient(pair, top_k);
+                places[i] = token * (slots - top_k) + pair;
+                if (needs_weights && token < choices.tokens)
+                    weights[i] = choices.weights.load(choices.weights.at(0, token, pair - token * top_k));
             }
+            int experts[kInFlight];
+            choices.local_experts(first, 32, experts);
 #pragma unroll
-            for (int i = 0; i < kInFlight; ++i) {
-                const int expert = choices.local_expert(ids[i]);
-                shared.experts[first + 32 * i] = expert, shared.weights[first + 32 * i] = weights[i];
-                if (expert != moe::kSkipped) atomicOr(shared.chosen + expert / 32, 1u << expert % 32);
+            for (int i = 0; i < kInFlight && first + 32 * i < choices.pairs(); ++i) {
+                shared.experts[places[i]] = experts[i], shared.weights[places[i]] = choices.weights.value(weights[i]);
+                if (experts[i] != moe::kSkipped) atomicOr(shared.chosen + experts[i] / 32, 1u << experts[i] % 32);
             }
         }
         __syncwarp();  // Orders all of that before its use, and before the first tile's arrival.

@@ -28,12 +28,15 @@ template <class Config>
 struct alignas(1024) SharedStorage {
     static constexpr bool kHasQueue = !Config::Shape::kSwapAB || Config::Scheduler::kReadsLayout;
 
+    using Shape = typename Config::Shape;
     using Stage = typename Config::Loader::Stage;
 
     typename Config::Epilogue::Shared epilogue;
     typename Config::ScaleLoader::Shared scales;
     typename Config::Scheduler::Shared scheduler;
     typename Config::Expander::Shared expander;
+    // The second team's totals, on their way to the first. Tiles alternate, so that one barrier serves each.
+    cute::conditional_t<(Shape::kTeams > 1), float4[2][Shape::kFragments][32 * Shape::kMathWarps], Nothing> handover;
     StageBarriers barriers[Config::kMaxStages];
     cute::conditional_t<kHasQueue, TileQueue, Nothing> queue;
 

@@ -10,7 +10,7 @@ namespace deep_gemm {
 template <int kWarpgroupCount, int kRowStepCount, int kColumnStepCount, int kWgmmaN>
 struct StandardShape {
     static constexpr bool kSwapAB = false;
-    static constexpr int kWarpgroups = kWarpgroupCount, kMathWarps = 4 * kWarpgroups, kStageBlocks = 1;
+    static constexpr int kWarpgroups = kWarpgroupCount, kMathWarps = 4 * kWarpgroups, kStageBlocks = 1, kTeams = 1;
     static constexpr int kRowSteps = kRowStepCount, kColumnSteps = kColumnStepCount, kSteps = kRowSteps * kColumnSteps;
     static constexpr int kStepColumns = kWgmmaN, kRowUnit = kWgmmaM;
     static constexpr int kRows = kWarpgroups * kRowSteps * kWgmmaM, kColumns = kColumnSteps * kStepColumns;

@@ -6,10 +6,13 @@
 namespace deep_gemm {
 
 // A warpgroup covers its part of the tile in steps of kRows x 64. A stage holds kStageBlocks blocks of K.
-template <int kWarpgroupCount, int kStepCount, int kWgmmaN, int kBlocks>
+// Two teams, each of kMathWarps, take the stages in turn. The stages must then be even in number: a team that skipped a
+// barrier's phase could mistake it for the one before.
+template <int kWarpgroupCount, int kStepCount, int kWgmmaN, int kBlocks, int kTeamCount>
 struct SwapAbShape {
     static constexpr bool kSwapAB = true;
     static constexpr int kWarpgroups = kWarpgroupCount, kMathWarps = 4 * kWarpgroups, kStageBlocks = kBlocks;
+    static constexpr int kTeams = kTeamCount;
     static constexpr int kSteps = kStepCount, kStepColumns = kWgmmaM, kRowUnit = 8;
     static constexpr int kRows = kWgmmaN, kColumns = kWarpgroups * kSteps * kStepColumns;
 

@@ -36,7 +36,7 @@ struct Sort {
 
         for (int first = begin; first < end; first += kThreads) {
             const int pair = first + thread, token = pair / choices.top_k;
-            const int expert = pair < end ? choices.local_expert(choices.id(pair)) : moe::kSkipped;
+            const int expert = pair < end ? choices.local_expert(pair) : moe::kSkipped;
             const int row = router.place(expert, min(end - first, kThreads));
             if (pair < end) params.rows[pair] = row;
             if (row != moe::kSkipped) {
