@@ -217,7 +217,7 @@ def test_a_layer_of_two_launches(config, force):
         def choose(layer, limits, count=count):
             first, second = usual(layer, limits)
             if is_first(config):
-                return few_tokens.tactic(config, count**2), second
+                return few_tokens.tactic(config, count**2, 2 - count % 2), second
             return first, few_tokens.tactic(config, -(-layer.hidden // config.columns) * count, count)
 
         force(few_tokens, "choose", choose)

@@ -42,6 +42,9 @@ class Scheduler(Plugin):
     name: ClassVar[str]
     reads_layout: ClassVar[bool] = True
 
+    def grid(self, gemm: Gemm, tactic: Tactic) -> tuple[int, ...]:
+        return (tactic.ctas,)
+
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         return {"raster_group": ceil_div(tactic.raster_rows, tactic.config.rows * tactic.cluster.m)}
 
@@ -50,6 +53,12 @@ class Dense(Scheduler):
     name, header, template = "dense", "schedulers/dense.cuh", "DenseScheduler"
     params = Struct.of(batches=INT32, raster_group=INT32)
     reads_layout = False
+
+    def grid(self, gemm: Gemm, tactic: Tactic) -> tuple[int, ...]:
+        if not tactic.config.swap_ab:
+            return super().grid(gemm, tactic)
+        across, matrices = ceil_div(gemm.n, tactic.config.columns) * tactic.cluster.k, batches(gemm.output.d)
+        return across, tactic.ctas // (across * matrices), matrices
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         return {**super().values(gemm, tactic), "batches": batches(gemm.output.d)}

@@ -70,7 +70,7 @@ class Tactic(NamedTuple):
             **under("scales", config.scale_loader.values(gemm, self)),
             **under("epilogue", config.epilogue.values(gemm, self)),
         }
-        launch = Launch(config.spec, values, (self.ctas,), self.shared_bytes, self.cluster.size)
+        launch = Launch(config.spec, values, config.scheduler.grid(gemm, self), self.shared_bytes, self.cluster.size)
         if k_groups and k_groups.maps:
             return [group_maps.launch(gemm, k_groups.layout, k_groups.maps, config.loader.maps(gemm, self)), launch]
         return [launch]

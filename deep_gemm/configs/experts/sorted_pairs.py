@@ -104,7 +104,7 @@ def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[S
     activated = ActivatedOutput(inner.data, inner.scales, layer.activation, layer.bias_gate_up)
     down = LinearOutput(outputs, Store.TMA_STORE, bias=layer.bias_down)
     weights = None if layer.weights_on_input else layer.choices.weights
-    local_pairs = layer.expected_rows * experts / layer.max_tokens
+    local_pairs = layer.expected_pairs_per_token
     return [
         *scratch,
         Launch(DISPATCH, dispatch, (min(layer.max_tokens, limits.sms),)),  # Every CTA reads all the ids.

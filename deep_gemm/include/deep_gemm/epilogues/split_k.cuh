@@ -26,13 +26,15 @@ public:
     DG_DEVICE static void init(Shared& shared, const ClusterShape& cluster) { shared.init(cluster.k); }
 
     DG_DEVICE SplitKEpilogue(const Params& params, const Geometry& geometry, Shared& shared, int warp)
-        : output_(params.output), sum_(shared, warp, geometry.cluster.k) {}
+        : output_(params.output),
+          sum_(shared, warp, geometry.cluster.k),
+          plain_(output_.is_plain() && output_.terms.are_trivial<Config>()) {}
 
     // Every math warp calls this, even if its own rows are dead: it sums for the others.
     DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values (&totals)[Shape::kSteps]) {
         sum_.template push<Shape::kFragments>([&](int index) { return Shape::fragment(totals[step], index); });
         if (step < Shape::kSteps - 1) return;
-        output_.is_plain() && output_.terms.are_trivial<Config>() ? write<true>(tile) : write<false>(tile);
+        plain_ ? write<true>(tile) : write<false>(tile);
     }
 
 private:
@@ -51,6 +53,7 @@ private:
 
     const LinearOutput& output_;
     Sum sum_;
+    const bool plain_;
 };
 
 }  // namespace deep_gemm

@@ -38,10 +38,10 @@ struct ResidentScales : NoScales {
     template <class Totals>
     DG_DEVICE static void prepare(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& tile,
                                   Totals&) {
-        if (params.scales.a.is_fp32() && params.scales.b.is_fp32())
-            load(params, shared, tile, [](auto&, const uint8_t* at) { return *reinterpret_cast<const float*>(at); });
-        else
+        if (!params.scales.a.is_fp32() || !params.scales.b.is_fp32())
             load(params, shared, tile, [](const Scales& scales, const uint8_t* at) { return scales.read(at); });
+        else
+            load(params, shared, tile, [](auto&, const uint8_t* at) { return *reinterpret_cast<const float*>(at); });
         named_barrier_sync(kMathThreads, 0);  // Every warp reads what the others wrote.
     }
 

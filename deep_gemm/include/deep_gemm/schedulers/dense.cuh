@@ -17,16 +17,30 @@ struct DenseScheduler : SchedulerDefaults {
 
     // A grid planned for a larger M may leave a CTA no tile at all.
     DG_DEVICE static Tile tile(const GemmParams<Config>& all, int turn) {
-        const Params& params = all.scheduler;
         const Geometry& geometry = all.geometry;
+        Tile tile = Shape::kSwapAB ? from_grid(geometry) : in_turn(all.scheduler, geometry, turn);
+        if (!Shape::kSwapAB && tile.rows == Tile::kNoMore) return {.rows = Tile::kNoMore};
+        tile.a_batch = tile.b_batch = tile.d_batch;
+        tile.k_blocks = geometry.k_blocks;
+        if constexpr (Config::Epilogue::kSplitK) split_k<Shape>(tile, geometry.cluster.k);
+        return tile;
+    }
+
+private:
+    // The swap-AB kernel has a cluster for each tile, by columns, rows and matrices. It has no time for divisions.
+    DG_DEVICE static Tile from_grid(const Geometry& geometry) {
+        const int row = blockIdx.y * Shape::kRows, rows = min(geometry.m - row, Shape::kRows);
+        return {row, int(cute::cluster_id_in_grid().x) * Shape::kColumns, rows > 0 ? rows : Tile::kNoMore,
+                int(blockIdx.z)};
+    }
+
+    DG_DEVICE static Tile in_turn(const Params& params, const Geometry& geometry, int turn) {
         const TileGrid<Shape> grid(geometry);
         const uint32_t index = cute::cluster_id_in_grid().x + turn * cute::cluster_grid_dims().x;
         if (index >= grid.size() * params.batches) return {.rows = Tile::kNoMore};
         const int batch = quotient(index, grid.size());
         Tile tile = grid.tile(geometry, index - batch * grid.size(), params.raster_group);
-        tile.a_batch = tile.b_batch = tile.d_batch = batch;
-        tile.k_blocks = geometry.k_blocks;
-        if constexpr (Config::Epilogue::kSplitK) split_k<Shape>(tile, geometry.cluster.k);
+        tile.d_batch = batch;
         return tile;
     }
 };

@@ -62,13 +62,13 @@ struct TileGrid {
     int rows, columns;
 
     DG_DEVICE explicit TileGrid(const Geometry& geometry)
-        : rows(clusters_for(ceil_div<uint32_t>(geometry.m, Shape::kRows), pair(geometry).m)),
-          columns(clusters_for(ceil_div<uint32_t>(geometry.n, Shape::kColumns), pair(geometry).n)) {}
+        : rows(clusters_for(ceil_div<uint32_t>(geometry.m, Shape::kRows), geometry.cluster.m)),
+          columns(clusters_for(ceil_div<uint32_t>(geometry.n, Shape::kColumns), geometry.cluster.n)) {}
 
     DG_DEVICE int size() const { return rows * columns; }
 
     DG_DEVICE Tile tile(const Geometry& geometry, int index, int raster_group) const {
-        const ClusterShape cluster = pair(geometry);
+        const ClusterShape cluster = geometry.cluster;
         const int rank = cute::block_rank_in_cluster();
         const Position at = rasterize(index, rows, columns, raster_group);
         Tile tile{};
@@ -76,12 +76,6 @@ struct TileGrid {
         tile.column = (at.column * cluster.n + (rank & (cluster.n - 1))) * Shape::kColumns;
         tile.rows = min(max(geometry.m - tile.row, 0), Shape::kRows);
         return tile;
-    }
-
-private:
-    // The swap-AB kernel never multicasts.
-    DG_DEVICE static ClusterShape pair(const Geometry& geometry) {
-        return Shape::kSwapAB ? ClusterShape{1, 1, 1} : geometry.cluster;
     }
 };
 
