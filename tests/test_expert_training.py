@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import deep_gemm
 from deep_gemm.activation import GeGLU, ReLU2, SoftCappedGLU, SwiGLU
 from deep_gemm.nn import fp8_experts, fp8_grouped_linear
-from deep_gemm.ops.training import weights
+from deep_gemm.nn.training import weights
 from deep_gemm.reference.quantize import cast_to_fp8
 from deep_gemm.testing import assert_bitwise_equal
 from tests.stub_driver import fake_hopper

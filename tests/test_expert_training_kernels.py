@@ -5,9 +5,9 @@ import torch
 
 import deep_gemm
 from deep_gemm.activation import GeGLU, ReLU2, SoftCappedGLU, SwiGLU
+from deep_gemm.nn.training import casts, products, routing, weights
 from deep_gemm.ops import activations
 from deep_gemm.ops.gemm import operands
-from deep_gemm.ops.training import casts, products, routing, weights
 from deep_gemm.reference import training as reference
 from deep_gemm.testing import assert_bitwise_equal
 from tests.support.training import error

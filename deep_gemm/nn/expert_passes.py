@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from deep_gemm.nn.projection import Form, Projection
+from deep_gemm.nn.training import casts, routing
 from deep_gemm.ops.quantize import Quantized
-from deep_gemm.ops.training import casts, routing
 
 
 class Options(NamedTuple):

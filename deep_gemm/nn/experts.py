@@ -10,12 +10,12 @@ from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.params import BLOCK
 from deep_gemm.nn.expert_passes import Experts, GroupedLinear, Options
 from deep_gemm.nn.projection import Form
+from deep_gemm.nn.training.weights import shape_of
 from deep_gemm.ops import activations, arguments, mxfp4
 from deep_gemm.ops.checks import FLOAT_DTYPES, SCALE_DTYPES, Checker
 from deep_gemm.ops.gemm import operands
 from deep_gemm.ops.gemm.operands import Operand, Weights
 from deep_gemm.ops.moe import MAX_WIDTH, check_routing
-from deep_gemm.ops.training.weights import shape_of
 from deep_gemm.reference.moe import local_experts
 
 MAX_ROWS = 2**29  # Of tokens times `top_k`. With each expert's last block filled, they stay within a GEMM's limit.

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.params import BLOCK
+from deep_gemm.nn.training import products, weights
 from deep_gemm.ops.quantize import Quantized
-from deep_gemm.ops.training import products, weights
 
 _ONE = 0x38  # In E4M3.
 
@@ -26,7 +26,7 @@ class Form(NamedTuple):
 
 
 class Projection:
-    """Operands are the results of `ops.training.casts`. Rows that belong to no expert are neither read nor written."""
+    """Operands are the results of `nn.training.casts`. Rows that belong to no expert are neither read nor written."""
 
     def __init__(self, data: Tensor, scales: Tensor | None, form: Form, ends: Tensor) -> None:
         self._data, self._scales, self._form, self._ends = data, scales, form, ends

@@ -1,4 +1,4 @@
-"""The steps that train experts, with every rounding that their kernels make. `ops/training/` says what each does.
+"""The steps that train experts, with every rounding that their kernels make. `nn/training/` says what each does.
 
 Rows and blocks that belong to no expert may hold anything, here as there.
 """

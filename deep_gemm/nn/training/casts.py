@@ -14,11 +14,11 @@ from deep_gemm.configs.epilogues import activation_values
 from deep_gemm.configs.launch import under
 from deep_gemm.configs.params import BLOCK
 from deep_gemm.jit.spec import KernelSpec
+from deep_gemm.nn.training.launching import launch, with_aligned_rows
 from deep_gemm.ops import activations
 from deep_gemm.ops.call import Call
 from deep_gemm.ops.operation import operation
 from deep_gemm.ops.quantize import Quantized
-from deep_gemm.ops.training.launching import launch, with_aligned_rows
 from deep_gemm.reference import training as reference
 
 

@@ -10,10 +10,10 @@ from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.formats import Mxfp4
 from deep_gemm.configs.launch import under
 from deep_gemm.configs.params import BLOCK, scales_values
+from deep_gemm.nn.training.launching import launch, with_aligned_rows
 from deep_gemm.ops import expert_weights, mxfp4
 from deep_gemm.ops.call import Call, dtype_name
 from deep_gemm.ops.operation import operation
-from deep_gemm.ops.training.launching import launch, with_aligned_rows
 from deep_gemm.reference import training as reference
 
 

@@ -12,9 +12,9 @@ from deep_gemm.configs.gemm import Choices
 from deep_gemm.configs.launch import Arg, under
 from deep_gemm.configs.params import BLOCK, LayoutKind
 from deep_gemm.configs.schedulers import choices_values
+from deep_gemm.nn.training.launching import launch
 from deep_gemm.ops.call import Call, view_of
 from deep_gemm.ops.operation import operation
-from deep_gemm.ops.training.launching import launch
 from deep_gemm.reference import training as reference
 from deep_gemm.reference.moe import local_experts
 
