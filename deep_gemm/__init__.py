@@ -24,7 +24,7 @@ from deep_gemm.compat.aliases import (
     m_grouped_fp8_fp4_gemm_nt_contiguous,
     m_grouped_fp8_fp4_gemm_nt_masked,
 )
-from deep_gemm.compat.cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
+from deep_gemm.compat.cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt, einsum
 from deep_gemm.compat.logits import (
     fp8_fp4_mqa_logits_legacy,
     get_mqa_logits_metadata_legacy,
@@ -34,6 +34,7 @@ from deep_gemm.compat.mega_moe import fp8_mega_moe, mega_moe_pre_dispatch_sm90
 from deep_gemm.compat.settings import get_tc_util, set_block_size_multiple_of, set_ignore_compile_dims, set_tc_util
 from deep_gemm.errors import InputError, JitError
 from deep_gemm.jit import JitWarning
+from deep_gemm.logits import fp8_mqa_logits, fp8_paged_mqa_logits
 from deep_gemm.mxfp4 import Mxfp4Weight, prepare_mxfp4
 from deep_gemm.ops.gemm.dense import (
     bf16_gemm_nn,
@@ -45,7 +46,7 @@ from deep_gemm.ops.gemm.dense import (
     fp8_gemm_tn,
     fp8_gemm_tt,
 )
-from deep_gemm.ops.gemm.einsum import einsum, fp8_einsum, fp8_gemm_nt_skip_head_mid
+from deep_gemm.ops.gemm.einsum import fp8_einsum, fp8_gemm_nt_skip_head_mid
 from deep_gemm.ops.gemm.k_grouped import (
     k_grouped_bf16_gemm_tn_contiguous,
     k_grouped_fp8_gemm_nt_contiguous,
@@ -66,7 +67,6 @@ from deep_gemm.ops.gemm.swiglu import (
     m_grouped_fp8_gemm_nt_masked_swiglu,
     m_grouped_fp8_gemm_nt_ragged_swiglu,
 )
-from deep_gemm.ops.logits import fp8_mqa_logits, fp8_paged_mqa_logits
 from deep_gemm.ops.moe import fp8_moe
 from deep_gemm.ops.prenorm import tf32_hc_prenorm_gemm
 from deep_gemm.runtime.device import ReferenceWarning

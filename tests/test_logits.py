@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits, get_paged_mqa_logits_metadata
-from deep_gemm.ops import logits_operations
+from deep_gemm.ops import logits as logits_operations
 from deep_gemm.runtime import settings
 from deep_gemm.testing import assert_bitwise_equal, calc_diff
 from tests.support.gpu import captured, launches

@@ -17,7 +17,7 @@ from deep_gemm import (
 from deep_gemm.configs import logits as kernels
 from deep_gemm.configs.launch import TensorMap
 from deep_gemm.errors import InputError
-from deep_gemm.ops import logits_operations
+from deep_gemm.ops import logits as logits_operations
 from tests.stub_driver import STREAM, fake_hopper
 from tests.support.logits import dense_case, paged_case
 

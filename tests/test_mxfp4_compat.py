@@ -7,7 +7,7 @@ import torch
 
 import deep_gemm
 from deep_gemm import InputError, get_mn_major_tma_aligned_packed_ue8m0_tensor, transpose_packed_fp4
-from deep_gemm.compat import fp4
+from deep_gemm.ops.gemm import raw_fp4
 from tests.stub_driver import fake_hopper
 from tests.support.cases import Contiguous, Dense, Masked
 from tests.support.mxfp4 import decoded, factors
@@ -67,7 +67,7 @@ def test_other_layouts(device, form):
 def test_every_call_prepares_and_the_first_warns():
     case = CASES["dense"]("cpu")
     rhs = raw(case)
-    fp4._warn_once.cache_clear()
+    raw_fp4._warn_once.cache_clear()
     with fake_hopper() as driver, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

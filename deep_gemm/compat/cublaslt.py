@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from deep_gemm.errors import InputError
 from deep_gemm.ops.call import Call
+from deep_gemm.ops.gemm.einsum import EXPRESSIONS, bf16_einsum, unknown_expression
+from deep_gemm.ops.gemm.operands import Epilogue
 from deep_gemm.ops.operation import operation
 
 _OPERAND_DTYPES = (torch.bfloat16, torch.float8_e4m3fn, torch.float32)
-_EINSUMS = ("bmk,bnk->mn", "bhr,hdr->bhd", "bhd,hdr->bhr", "bhd,bhr->hdr")
 _HAS_OUT_DTYPE = hasattr(torch.ops.aten.addmm, "dtype_out")  # From torch 2.8.
 
 
@@ -37,10 +37,21 @@ def cublaslt_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -
     _product(a, b, d, c, "km,nk->mn", "cublaslt_gemm_tt")
 
 
-def cublaslt_einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
-    """`einsum` with `use_cublaslt=True`."""
-    if expr not in _EINSUMS:
-        raise InputError(f"einsum: `expr` is {expr!r}, but must be {' or '.join(map(repr, _EINSUMS))}")
+def einsum(
+    expr: str,
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    c: Tensor | None = None,
+    use_cublaslt: bool = False,
+    epilogue: Epilogue = None,
+) -> None:
+    """`d = c + torch.einsum(expr, a, b)` for BF16 operands, where `expr` is exactly one of `bhr,hdr->bhd`,
+    `bhd,hdr->bhr`, `bhd,bhr->hdr` and `bmk,bnk->mn`."""
+    if not use_cublaslt or epilogue is not None:
+        return bf16_einsum(expr, a, b, d, c, epilogue)
+    if expr not in EXPRESSIONS:
+        raise unknown_expression("einsum", expr, EXPRESSIONS)
     _product(a, b, d, c, expr, "einsum")
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from deep_gemm.configs.logits import PAGE_KEYS
+from deep_gemm.logits import Queries, fp8_mqa_logits
 from deep_gemm.ops import arguments
 from deep_gemm.ops.checks import Checker
-from deep_gemm.ops.logits import Queries, fp8_mqa_logits
 
 
 def get_paged_mqa_logits_metadata(

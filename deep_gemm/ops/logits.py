@@ -1,91 +1,180 @@
-"""MQA logits, by which the indexer of DeepSeek's sparse attention ranks keys:
-
-L[i, j] = scale[j] * sum over heads h of weights[i, h] * max(0, q[i, h] . k[j])
-"""
+"""The operations behind the MQA logits. Their results have padded rows, which the callers slice."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from deep_gemm.compat.argument_orders import DENSE_OPTIONS, PAGED_OPTIONS, sort_options
-from deep_gemm.errors import InputError
-from deep_gemm.ops import arguments, logits_operations
+from deep_gemm.configs import logits as kernels
+from deep_gemm.configs.arithmetic import align
+from deep_gemm.configs.launch import Arg, Launch, View
+from deep_gemm.configs.logits import HEAD_DIMS, HEADS, MAX_NEXT_N, PAGE_KEYS
+from deep_gemm.ops.call import Call, dtype_name
+from deep_gemm.ops.checks import TMA_ALIGNMENT, Checker
+from deep_gemm.ops.operation import operation
+from deep_gemm.reference import logits as reference
 
-Queries = Tensor | tuple[Tensor, None]
+_ROW_ALIGNMENT = 1024  # Bytes. Callers' top-k kernels read whole aligned rows.
+_FP8 = (torch.float8_e4m3fn,)
+_DENSE_NAMES = {"keys": "kv[0]", "scales": "kv[1]", "starts": "cu_seq_len_k_start", "ends": "cu_seq_len_k_end"}
+_PAGED_NAMES = {"cache": "kv_cache", "lengths": "context_lens", "table": "block_table"}
 
-_RESULT_TYPES = (torch.float32, torch.bfloat16)
+
+def _empty(q: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    return q.new_empty(rows, align(columns, _ROW_ALIGNMENT // dtype.itemsize), dtype=dtype)
 
 
-def fp8_mqa_logits(
-    q: Queries,
-    kv: tuple[Tensor, Tensor],
+@operation(
+    "mqa_logits",
+    label="fp8_mqa_logits",
+    aliases=lambda _: _DENSE_NAMES,
+    fake=lambda q, keys, *rest: _empty(q, q.shape[0], rest[-2] or keys.shape[0], rest[-1]),
+)
+def dense(
+    call: Call,
+    q: Tensor,
+    keys: Tensor,
+    scales: Tensor,
     weights: Tensor,
-    cu_seq_len_k_start: Tensor,
-    cu_seq_len_k_end: Tensor,
-    *options: bool | int | torch.dtype | Tensor | None,
-    clean_logits: bool | None = None,
-    max_seqlen_k: int | None = None,
-    logits_dtype: torch.dtype | None = None,
-    schedule_meta: Tensor | None = None,
+    starts: Tensor,
+    ends: Tensor,
+    clean: bool,
+    window: int,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """The logits [M, N] of `q` [M, H, D] against `kv = (keys [N, D], scales [N])`, with `weights` [M, H].
+    check = call.check
+    rows, heads, head_dim = _check_queries(check, q, 3, weights)
+    check.tensor("kv[0]", keys, _FP8, 2)
+    count = keys.shape[0]
+    check.shape("kv[0]", keys, (count, head_dim), "the heads of `q` need")
+    check.contiguous("kv[0]", keys)
+    check.aligned("kv[0]", keys)
+    check.exactly("kv[1]", scales, torch.float32, (count,), "a scale for each key needs")
+    check.contiguous("kv[1]", scales)
+    check.indices("cu_seq_len_k_start", starts, rows, "an entry for each row of `q` needs")
+    check.indices("cu_seq_len_k_end", ends, rows, "an entry for each row of `q` needs")
 
-    Row i is valid for `start[i] <= j < end[i]`. The rest is -inf, or with `clean_logits=False` not written.
-    With a positive `max_seqlen_k` the result has that many columns, key j is in column `j - start[i]`, and nothing is
-    cleaned. `schedule_meta` is ignored.
-    """
-    op = "fp8_mqa_logits"
-    clean, window, dtype, _ = sort_options(
-        op, DENSE_OPTIONS, options, clean_logits, max_seqlen_k, logits_dtype, schedule_meta
+    def steps() -> list[Launch]:
+        vectors = View(Arg("keys"), "float8_e4m3fn", (Arg("count"), head_dim), (head_dim, 1))
+        source = vectors, Arg("scales"), Arg("starts"), Arg("ends"), Arg("window")
+        return [kernels.dense_launch(_queries(heads, head_dim, dtype, clean), *source, call.limits.sms)]
+
+    columns = window or count
+    out = _empty(q, rows, columns, dtype)
+    if not call.on_gpu:
+        reference.dense(q, keys, scales, weights, starts, ends, out[:, :columns], from_start=window > 0)
+    elif rows and count:
+        scales, weights = scales.clone() if scales.data_ptr() % TMA_ALIGNMENT else scales, _readable(weights)
+        call.arguments |= _query_values(weights, out, columns)
+        call.run_by_key((heads, head_dim, dtype, clean), steps, scales=scales.data_ptr(), count=count, window=window)
+    return out
+
+
+@operation(
+    "paged_mqa_logits",
+    label="fp8_paged_mqa_logits",
+    aliases=lambda _: _PAGED_NAMES,
+    fake=lambda q, *rest: _empty(q, q.shape[0] * q.shape[1], rest[-3], rest[-1]),
+)
+def paged(
+    call: Call,
+    q: Tensor,
+    cache: Tensor,
+    weights: Tensor,
+    lengths: Tensor,
+    table: Tensor,
+    columns: int,
+    clean: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    check = call.check
+    requests, next_n, heads, head_dim = _check_queries(check, q, 4, weights)
+    pages, page_keys = _check_cache(check, cache, head_dim)
+    per_row = lengths.dim() != 1
+    check.exactly("context_lens", lengths, torch.int32, (requests, next_n) if per_row else (requests,), "`q` needs")
+    check.contiguous("context_lens", lengths)
+    check.tensor("block_table", table, (torch.int32,), 2)
+    width, (table_pitch, entry_stride) = table.shape[1], table.stride()
+    check.shape("block_table", table, (requests, width), "a row for each request of `q` needs")
+    if entry_stride != 1 and width > 1 and requests > 0:
+        raise check.fail(f"`block_table` has strides {table.stride()}, but its rows must be contiguous")
+
+    def steps() -> list[Launch]:
+        keys = View(Arg("cache"), "uint8", (Arg("pages"), page_keys, head_dim), (Arg("page_bytes"), head_dim, 1))
+        counts = View(Arg("lengths"), "int32", (Arg("rows", per=next_n), next_n)[: 1 + per_row], ())
+        entries = View(Arg("table"), "int32", (Arg("rows", per=next_n), Arg("width")), (Arg("table_pitch"), 1))
+        source = keys, Arg("scales"), counts, entries, Arg("max_length")
+        return [kernels.paged_launch(_queries(heads, head_dim, dtype, clean), next_n, *source, call.limits.sms)]
+
+    out = _empty(q, requests * next_n, columns, dtype)
+    if not call.on_gpu:
+        reference.paged(q, cache, weights, lengths, table, out[:, :columns])
+    elif requests and columns:
+        if pages == 0:  # A tensor map cannot be empty, and a missing page reads as zeros.
+            cache, pages = cache.new_zeros((1, *cache.shape[1:])), 1
+        address, weights = cache.data_ptr(), _readable(weights)
+        call.arguments |= _query_values(weights, out, columns)
+        call.arguments |= {"cache": address, "scales": address + page_keys * head_dim, "page_bytes": cache.stride(0)}
+        call.arguments |= {"pages": pages, "table_pitch": table_pitch, "width": width}
+        key = heads, head_dim, dtype, clean, next_n, page_keys, per_row
+        call.run_by_key(key, steps, max_length=min(columns, width * page_keys))
+    return out
+
+
+def _queries(heads: int, head_dim: int, dtype: torch.dtype, clean: bool) -> kernels.Queries:
+    rows = Arg("rows")
+    return kernels.Queries(
+        View(Arg("q"), "float8_e4m3fn", (rows, heads, head_dim), (heads * head_dim, head_dim, 1)),
+        View(Arg("weights"), "float32", (rows, heads), (Arg("weights_pitch"), 1)),
+        View(Arg("out"), dtype_name(dtype), (rows, Arg("columns")), (Arg("pitch"), 1)),
+        clean,
     )
-    if not isinstance(kv, (tuple, list)) or len(kv) != 2:
-        raise TypeError(f"{op}: `kv` is a {type(kv).__name__}, but must be a pair (keys, scales)")
-    (keys, scales), window = kv, arguments.integer(op, "max_seqlen_k", window or 0)
-    if window and clean:
-        raise InputError(f"{op}: `clean_logits` is True, but needs `max_seqlen_k` = 0, not {window}")
-
-    clean = window == 0 if clean is None else clean
-    ranges, dtype = (cu_seq_len_k_start, cu_seq_len_k_end), _result_type(op, dtype)
-    padded = logits_operations.dense(_data(op, q), keys, scales, weights, *ranges, clean, window, dtype)
-    return padded.narrow(1, 0, window or keys.shape[0])
 
 
-def fp8_paged_mqa_logits(
-    q: Queries,
-    kv_cache: Tensor,
-    weights: Tensor,
-    context_lens: Tensor,
-    block_table: Tensor,
-    schedule_meta: Tensor | None,
-    max_context_len: int,
-    *options: bool | torch.dtype | Tensor | None,
-    clean_logits: bool | None = None,
-    logits_dtype: torch.dtype | None = None,
-    indices: Tensor | None = None,
-) -> Tensor:
-    """The logits [B * next_n, max_context_len] of `q` [B, next_n, H, D] against each request's pages of `kv_cache`.
-
-    `kv_cache` is uint8 [pages, block_kv, 1, D + 4]: each page holds its keys, and then their FP32 scales.
-    `context_lens` is [B, next_n], or [B] for the last of a request's consecutive tokens. Entries beyond a row's length
-    are not written, or -inf with `clean_logits=True`. `schedule_meta` and `indices` are ignored.
-    """
-    op = "fp8_paged_mqa_logits"
-    clean, dtype, _ = sort_options(op, PAGED_OPTIONS, options, clean_logits, logits_dtype, indices)
-    columns, dtype = arguments.integer(op, "max_context_len", max_context_len), _result_type(op, dtype)
-    tensors = _data(op, q), kv_cache, weights, context_lens, block_table
-    return logits_operations.paged(*tensors, columns, bool(clean), dtype).narrow(1, 0, columns)
+def _query_values(weights: Tensor, out: Tensor, columns: int) -> dict[str, int]:
+    rows, pitch = out.shape
+    at_weights, at_out, stride = weights.data_ptr(), out.data_ptr(), weights.stride()[0]
+    return {
+        "weights": at_weights,
+        "weights_pitch": stride,
+        "out": at_out,
+        "rows": rows,
+        "columns": columns,
+        "pitch": pitch,
+    }
 
 
-def _data(op: str, q: Queries) -> Tensor:
-    if not isinstance(q, (tuple, list)):
-        return q
-    if len(q) != 2 or q[1] is not None:
-        raise InputError(f"{op}: `q` must be E4M3 data or `(data, None)`; FP4 queries with scales need Blackwell")
-    return q[0]
+def _readable(weights: Tensor) -> Tensor:
+    """`weights`, or a copy if TMA cannot read them where they are."""
+    pitch, head_stride = weights.stride()
+    if head_stride != 1 or (weights.data_ptr() | 4 * pitch) % TMA_ALIGNMENT or pitch < weights.shape[1]:
+        return weights.new_empty(weights.shape).copy_(weights)
+    return weights
 
 
-def _result_type(op: str, dtype: torch.dtype | None) -> torch.dtype:
-    if dtype is not None and dtype not in _RESULT_TYPES:
-        raise InputError(f"{op}: `logits_dtype` is {dtype}, but must be torch.float32 or torch.bfloat16")
-    return torch.float32 if dtype is None else dtype
+def _check_queries(check: Checker, q: Tensor, dims: int, weights: Tensor) -> torch.Size:
+    check.tensor("q", q, _FP8, dims)
+    check.contiguous("q", q)
+    check.aligned("q", q)
+    shape = q.shape
+    heads, head_dim, next_n = shape[-2], shape[-1], shape[1] if dims == 4 else 1
+    if heads not in HEADS or head_dim not in HEAD_DIMS:
+        raise check.fail(f"`q` has {heads} heads of {head_dim}, but needs H in {HEADS} and D in {HEAD_DIMS}")
+    if not 1 <= next_n <= MAX_NEXT_N:
+        raise check.fail(f"`q` has next_n = {next_n}, but needs 1 to {MAX_NEXT_N}")
+    check.exactly("weights", weights, torch.float32, (shape[0] * next_n, heads), "a weight for each head of `q` needs")
+    return shape
+
+
+def _check_cache(check: Checker, cache: Tensor, head_dim: int) -> tuple[int, int]:
+    """Returns the number of pages, and of keys in each."""
+    check.tensor("kv_cache", cache, (torch.uint8,), 4)
+    (pages, page_keys, _, _), (page_stride, key_stride, _, byte_stride) = cache.shape, cache.stride()
+    check.shape("kv_cache", cache, (pages, page_keys, 1, head_dim + 4), "keys with their scales need")
+    check.aligned("kv_cache", cache)
+    if page_keys not in PAGE_KEYS:
+        raise check.fail(f"`kv_cache` has pages of {page_keys} keys, but needs one of {PAGE_KEYS}")
+    if (key_stride, byte_stride) != (head_dim + 4, 1) or page_stride % TMA_ALIGNMENT:
+        needed = f"contiguous pages that lie a multiple of {TMA_ALIGNMENT} bytes apart"
+        raise check.fail(f"`kv_cache` has strides {cache.stride()}, but needs {needed}")
+    return pages, page_keys

@@ -8,11 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from deep_gemm.compat import fp4
 from deep_gemm.mxfp4 import Mxfp4Weight
 from deep_gemm.ops.call import Call, most_rows, range_of_m
 from deep_gemm.ops.checks import FLOAT_DTYPES
-from deep_gemm.ops.gemm import operands, planning
+from deep_gemm.ops.gemm import operands, planning, raw_fp4
 from deep_gemm.ops.gemm.operands import (
     Epilogue,
     Pair,
@@ -212,7 +211,7 @@ def _multiply(
     op: str,
 ) -> None:
     """`dims` is 2 for one product, or 3 for a batch of them."""
-    if dims == 2 and (replaced := fp4.replacements(call, dims)):
+    if dims == 2 and (replaced := raw_fp4.replacements(call, dims)):
         return call.again(**replaced)
     formats = operands.check_operands(call, dims, dims, *RECIPES)
     n = operands.shape_of(call, "b")[-2]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_gemm.compat.cublaslt import cublaslt_einsum
 from deep_gemm.configs import tactic
 from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.dense import BATCH_SUM
@@ -30,24 +29,16 @@ _PER_HEAD = {
     "bhd,bhr->hdr": ((1, 2, 0), (1, 2, 0), (0, 1, 2)),
 }
 _OVER_BATCH = "bmk,bnk->mn"
+_HEAD_FORMS = tuple(_PER_HEAD)
+EXPRESSIONS = *_HEAD_FORMS, _OVER_BATCH
 
 
-def einsum(
-    expr: str,
-    a: Tensor,
-    b: Tensor,
-    d: Tensor,
-    c: Tensor | None = None,
-    use_cublaslt: bool = False,
-    epilogue: Epilogue = None,
-) -> None:
-    """`d = c + torch.einsum(expr, a, b)` for BF16 operands, where `expr` is exactly one of `bhr,hdr->bhd`,
-    `bhd,hdr->bhr`, `bhd,bhr->hdr` and `bmk,bnk->mn`."""
-    if use_cublaslt and epilogue is None:
-        return cublaslt_einsum(expr, a, b, d, c)
-    _check_expression("einsum", expr, *_PER_HEAD, _OVER_BATCH)
+def bf16_einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None, epilogue: Epilogue) -> None:
+    """`einsum` on our kernels."""
     if expr == _OVER_BATCH:
         return _sum_over_batch(a, b, d, c, alpha_of("einsum", None, epilogue))
+    if expr not in _HEAD_FORMS:
+        raise unknown_expression("einsum", expr, EXPRESSIONS)
     _per_head("einsum", expr, bf16(a), bf16(b), d, c, (), epilogue)
 
 
@@ -65,7 +56,8 @@ def fp8_einsum(
     op = "fp8_einsum"
     if isinstance(d, (tuple, list)):
         raise NotImplementedError(f"{op}: `d` is a pair, but an FP8 output with packed UE8M0 scales needs Blackwell")
-    _check_expression(op, expr, *_PER_HEAD)
+    if expr not in _HEAD_FORMS:
+        raise unknown_expression(op, expr, _HEAD_FORMS)
     _per_head(op, expr, fp8(op, "a", a), fp8(op, "b", b), d, c, blocks_of(op, recipe), epilogue)
 
 
@@ -84,9 +76,8 @@ def fp8_gemm_nt_skip_head_mid(
     _skip_head_mid(*fp8(op, "a", a), *fp8(op, "b", b), d, splits, blocks_of(op, recipe), op)
 
 
-def _check_expression(op: str, expr: str, *known: str) -> None:
-    if expr not in known:
-        raise InputError(f"{op}: `expr` is {expr!r}, but must be {' or '.join(map(repr, known))}")
+def unknown_expression(op: str, expr: str, known: Sequence[str]) -> InputError:
+    return InputError(f"{op}: `expr` is {expr!r}, but must be {' or '.join(map(repr, known))}")
 
 
 def _per_head(

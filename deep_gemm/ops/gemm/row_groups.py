@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deep_gemm.compat import fp4
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.formats import Formats
 from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, RowGroups
@@ -16,7 +15,7 @@ from deep_gemm.configs.launch import Arg
 from deep_gemm.configs.params import WGMMA_M, GroupLayout, LayoutKind
 from deep_gemm.configs.tactic import Tactic
 from deep_gemm.ops.call import Call, M, most_rows
-from deep_gemm.ops.gemm import operands, planning
+from deep_gemm.ops.gemm import operands, planning, raw_fp4
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import m_grouped as reference
 from deep_gemm.runtime import settings
@@ -82,7 +81,7 @@ def gemm(
     op: str,
 ) -> None:
     """`signal_columns` is the width of the tiles that `signal` counts."""
-    if replaced := fp4.replacements(call, 3):
+    if replaced := raw_fp4.replacements(call, 3):
         return call.again(**replaced)
     groups = FORMS[form]
     formats = check_inputs(call, groups, operands.BLOCK_SCALES, operands.ROW_SCALES)
