@@ -133,8 +133,24 @@ def test_paged_stays_inside_the_table_and_the_cache(device, untouched):
     case = paged_case(device, [320], 1, 320, page_keys=32)
     table = case.arguments[4] = case.arguments[4][:, :7]
     table[0, 1:5] = integers([-1, 10, LOWEST, HIGHEST], device)
-    case.expected[0, 32:160], case.expected[0, 224:] = 0, -torch.inf
+    case.expected[0, 32:160], case.expected[0, 224:] = torch.nan, -torch.inf
     case.check(fp8_paged_mqa_logits(*case.arguments), untouched)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("page_keys", [32, 64])
+def test_a_page_outside_the_cache_gives_nan_for_its_live_positions(device, untouched, page_keys, dtype):
+    case = paged_case(device, [2000, 2000], 2, 2048, page_keys=page_keys)
+    live = case.expected.isfinite()
+    for entry in 0, 3, 11, 1999 // page_keys:
+        case.arguments[4][0, entry] = -1
+        case.expected[:2, entry * page_keys : (entry + 1) * page_keys] = torch.nan
+    case.expected[~live] = -torch.inf
+    with sm_budget(1):  # Real pages then follow the missing ones through the same stages.
+        case.check(fp8_paged_mqa_logits(*case.arguments, dtype), untouched)
+
+    case.arguments[1], case.expected[live] = case.arguments[1][:0], torch.nan
+    case.check(fp8_paged_mqa_logits(*case.arguments, dtype), untouched)
 
 
 def test_nothing_to_do(device):

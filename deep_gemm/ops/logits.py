@@ -110,8 +110,8 @@ def paged(
     if not call.on_gpu:
         reference.paged(q, cache, weights, lengths, table, out[:, :columns])
     elif requests and columns:
-        if pages == 0:  # A tensor map cannot be empty, and a missing page reads as zeros.
-            cache, pages = cache.new_zeros((1, *cache.shape[1:])), 1
+        if pages == 0:  # A tensor map cannot be empty, so it gets one page of NaNs.
+            cache, pages = cache.new_full((1, *cache.shape[1:]), 0xFF), 1
         address, weights = cache.data_ptr(), _readable(weights)
         call.arguments |= _query_values(weights, out, columns)
         call.arguments |= {"cache": address, "scales": address + page_keys * head_dim, "page_bytes": cache.stride(0)}

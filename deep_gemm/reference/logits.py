@@ -51,11 +51,11 @@ def _row(q: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
 
 
 def _gather(cache: Tensor, page_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """A page holds all its keys and then all their scales. One that does not exist reads as zeros."""
+    """A page holds all its keys and then all their scales. One that does not exist is all NaN."""
     count, page_keys, _, width = cache.shape
     head_dim = width - 4
     exists = (page_ids >= 0) & (page_ids < count)
-    pages = cache.new_zeros(len(page_ids), page_keys * width)
+    pages = cache.new_full((len(page_ids), page_keys * width), 0xFF)
     pages[exists] = cache[page_ids[exists]].flatten(1)
     keys, scales = pages.split([page_keys * head_dim, page_keys * 4], dim=1)
     return keys.view(torch.float8_e4m3fn).float().reshape(-1, head_dim), scales.view(torch.float32).flatten()

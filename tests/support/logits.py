@@ -34,8 +34,9 @@ class Case:
     def check(self, result, outside=None):
         """Valid entries are exactly right, and the others hold `outside` if that is given."""
         assert result.shape == self.expected.shape
-        valid, expected = self.expected.isfinite(), self.expected.to(result.dtype)
-        wrong = torch.where(valid, result != expected, False if outside is None else result != outside)
+        valid, expected = ~self.expected.isneginf(), self.expected.to(result.dtype)
+        differs = torch.where(expected.isnan(), ~result.isnan(), result != expected)
+        wrong = torch.where(valid, differs, False if outside is None else result != outside)
         if wrong.any():
             at = tuple(wrong.nonzero()[0].tolist())
             raise AssertionError(f"{int(wrong.sum())} wrong; at {at}, {result[at]} should be {expected[at]}")

@@ -31,7 +31,7 @@ private:
         load_queries(block, tiles);
 #pragma unroll 1
         for (int batch = tiles.first * boxes; batch < end; batch += 32) {
-            // Any page that does not exist becomes the first one beyond the tensor maps, which reads as zeros.
+            // Any page that does not exist becomes the first one beyond the tensor maps, where keys read as zeros.
             const int pages = min(uint32_t(next_pages), uint32_t(source.pages));
             next_pages = source.page(block, batch + 32 + lane_index());
 #pragma unroll 1
@@ -69,14 +69,25 @@ private:
         const int stage = key_ring_.stage;
         key_ring_.wait_until_empty(shared_.key_barriers);
         // The math warps may release a stage before its scales reach them. In the first lap nobody has read any.
+        // The same fence orders an earlier lap's `fill_with_nan` before this copy.
         has_readers_ |= key_ring_.phase;
         if (has_readers_) fence_proxy_async();
+        const int keys = params_.source.box_keys();
+        const bool exists = params_.source.exists(page);
+        float* const scales = &shared_.scales[stage][key_in_tile];
+        if (!exists) fill_with_nan(scales, keys);
         if (cute::elect_one_sync()) {
             Barrier& full = shared_.key_barriers[stage].full;
-            full.arrive_expecting(params_.source.box_keys() * (Config::kHeadDim + sizeof(float)));
+            full.arrive_expecting(keys * (Config::kHeadDim + (exists ? sizeof(float) : 0)));
             params_.keys.load(shared_.keys[stage][key_in_tile], full, 0, slot, page, Keys::kL2Policy);
-            params_.scales.load(&shared_.scales[stage][key_in_tile], full, slot, 0, page, Keys::kL2Policy);
+            if (exists) params_.scales.load(scales, full, slot, 0, page, Keys::kL2Policy);
         }
+    }
+
+    // Zeros would give plausible logits. A scale affects only its own key, which may lie beyond every range.
+    DG_DEVICE static void fill_with_nan(float* scales, int count) {
+        scales[lane_index()] = scales[count - 32 + lane_index()] = __uint_as_float(0x7fffffff);  // 32 or 64 of them.
+        __syncwarp();  // Orders every lane's scales before the arrival that publishes them.
     }
 
     const Problem<Keys>& params_;

@@ -40,6 +40,7 @@ struct DenseKeys {
     DG_DEVICE int box_keys() const { return kTileKeys; }
     DG_DEVICE int slot(int box) const { return box * kTileKeys; }
     DG_DEVICE int page(int, int) const { return 0; }
+    DG_DEVICE bool exists(int) const { return true; }
 };
 
 // A block is a request, and a box is one of its pages.
@@ -68,6 +69,8 @@ struct PagedKeys {
     DG_DEVICE int page(int block, int box) const {
         return box < table_width ? table[block * table_pitch + box] : pages;
     }
+
+    DG_DEVICE bool exists(int page) const { return uint32_t(page) < uint32_t(pages); }
 };
 
 }  // namespace deep_gemm::logits
