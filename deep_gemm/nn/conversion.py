@@ -5,12 +5,12 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 
 from deep_gemm.jit.environment import logger
+from deep_gemm.nn import in_place, selection
 from deep_gemm.nn.converted_experts import Fp8Experts, fp8_class_of
 from deep_gemm.nn.expert_modules import Unsupported, holds_experts, layout_of
 from deep_gemm.nn.linear import Fp8Linear
@@ -42,7 +42,7 @@ def convert(
             counts["already"] += 1
         elif linear is not None and filter is not None and not filter(name, linear):
             counts["filtered"] += 1
-        elif linear is not None and is_router_or_adapter(model, name):
+        elif linear is not None and selection.is_router_or_adapter(model, name):
             counts["spared"] += 1
         elif obstacle := _obstacle(layer):
             left.setdefault(obstacle, []).append(name or "the model itself")
@@ -50,7 +50,7 @@ def convert(
             _convert_layer(layer, requantize_weight)
             counts["converted"] += 1
 
-    reasons = [f"{obstacle} ({_some(names)})" for obstacle, names in left.items()]
+    reasons = selection.reasons(left)
     if not counts["converted"]:
         reasons += [text.format(_layers(counts[key])) for key, text in _REASONS.items() if counts[key]]
         reasons = reasons or [f"{type(model).__name__} holds no nn.Linear and no experts"]
@@ -60,20 +60,6 @@ def convert(
         done = f"{_layers(counts['converted'])} and left others" if counts["converted"] else "nothing"
         warnings.warn(f"deep_gemm.nn.convert converted {done}: {'; '.join(reasons)}. {share}", stacklevel=2)
     return model
-
-
-def is_router_or_adapter(model: nn.Module, name: str) -> bool:
-    """Whether the layer is part of either. They are small, and rounding would change a router's choices."""
-    owner = model
-    for child in name.split(".") if name else ():
-        if "router" in child or ((child == "gate" or child.endswith("_gate")) and "expert" in " ".join(owner._modules)):
-            return True
-        if "lora" in child.lower().split("_") or "adapter" in child or child == "modules_to_save":
-            return True
-        if hasattr(owner, "adapter_layer_names") and child != "base_layer":  # Any of peft's layers.
-            return True
-        owner = owner.get_submodule(child)
-    return False
 
 
 def _stand_in(experts: nn.Module) -> nn.Linear:
@@ -101,33 +87,19 @@ def _obstacle(layer: nn.Module) -> str | None:
         return f"{kind} is no nn.Linear, and stores its weight transposed" if kind == "Conv1D" else None
     elif type(layer) is not nn.Linear:
         return f"{kind} is a subclass of nn.Linear, which may compute something else"
-    if getattr(layer, _innermost_forward(layer)) != MethodType(type(layer).forward, layer):
+    if in_place.forward_was_replaced(layer):
         return "`forward` was replaced on the layer, and would not run in FP8"
     return None
 
 
-def _innermost_forward(layer: nn.Module) -> str:
-    """The attribute that holds the product itself. accelerate's hooks wrap `forward`, and call `_old_forward`."""
-    hooked = hasattr(layer, "_hf_hook") and hasattr(layer, "_old_forward")
-    return "_old_forward" if hooked and getattr(layer.forward, "__wrapped__", None) == layer._old_forward else "forward"
-
-
 def _convert_layer(layer: Any, requantize_weight: bool) -> None:
-    """It stays the same object, so hooks, tied weights, shared layers and optimisers all carry over."""
-    attribute = _innermost_forward(layer)
     if isinstance(layer, nn.Linear):
-        layer.__class__ = Fp8Linear
+        in_place.change_class(layer, Fp8Linear)
         layer.requantize_weight = requantize_weight  # type: ignore[assignment]
     else:
         layer.fp8_layout = layout_of(layer)
-        layer.__class__ = fp8_class_of(type(layer))
-    if attribute in vars(layer):  # A method that was bound before does not follow the class.
-        setattr(layer, attribute, MethodType(type(layer).forward, layer))
+        in_place.change_class(layer, fp8_class_of(type(layer)))
 
 
 def _layers(count: int) -> str:
     return f"{count} layer{'s' * (count != 1)}"
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,8 +16,7 @@ from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.params import BLOCK
 from deep_gemm.jit.environment import logger
 from deep_gemm.mxfp4 import Mxfp4Weight
-from deep_gemm.nn import selection
-from deep_gemm.nn.conversion import _innermost_forward, _some
+from deep_gemm.nn import in_place, selection
 from deep_gemm.nn.expert_modules import holds_experts, layout_of
 from deep_gemm.nn.frozen_experts import FrozenFp8Experts
 from deep_gemm.nn.linear import FrozenFp8Linear
@@ -82,12 +80,9 @@ def freeze_layer(layer: Any, weights: Sequence[Weights]) -> None:
         first, down = layout.biases(layer)
         frozen = FrozenFp8Experts(*weights, activation=layout.activation, bias_gate_up=first, bias_down=down)
         frozen.layout = layout  # For saving.
-    attribute = _innermost_forward(layer)
-    layer.__class__ = type(frozen)
+    in_place.change_class(layer, type(frozen))
     layer._parameters, layer._modules, layer._buffers = {}, {}, frozen._buffers
     vars(layer).update({key: value for key, value in vars(frozen).items() if key not in _MODULE_ATTRIBUTES})
-    if attribute in vars(layer):  # A method that was bound before does not follow the class.
-        setattr(layer, attribute, MethodType(type(layer).forward, layer))
 
 
 def frozen_share(model: nn.Module) -> float:
@@ -115,7 +110,7 @@ def report(model: nn.Module, left: dict[str, list[str]]) -> None:
         f"(linear layers: {linear}, layers of experts: {experts})"
     )
     if left:
-        reasons = "; ".join(f"{obstacle} ({_some(names)})" for obstacle, names in left.items())
+        reasons = "; ".join(selection.reasons(left))
         warnings.warn(f"deep_gemm left some layers to the model's own code: {reasons}", stacklevel=3)
 
 

@@ -1,4 +1,4 @@
-"""Which layers of a model `freeze` takes: not those that checkpoints skip, nor those that it would break."""
+"""Which layers `freeze` and `convert` leave alone: those that checkpoints skip, and those that they would break."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import dis
 import functools
 import inspect
 from collections.abc import Iterator
-from types import CodeType, MethodType
+from types import CodeType
 from typing import Any
 
 from torch import nn
 
-from deep_gemm.nn.conversion import _innermost_forward, is_router_or_adapter
+from deep_gemm.nn import in_place
 from deep_gemm.nn.expert_modules import Unsupported, holds_experts, layout_of
 from deep_gemm.nn.linear import Fp8Linear
 
@@ -19,7 +19,7 @@ _HEADS = "lm_head", "head", "embed_out", "score", "classifier", "qa_outputs"
 
 
 def is_skipped(model: nn.Module, name: str) -> bool:
-    """Whether the layer is in an output head, a router or an adapter, or is one that its model wants in FP32."""
+    """For `freeze`: whether the layer is in an output head, a router or an adapter, or its model wants it in FP32."""
     layer = model.get_submodule(name)
     for owner, path in _owners(model, name):
         if path[0] in _HEADS or (owner is model and name == "output"):
@@ -31,6 +31,20 @@ def is_skipped(model: nn.Module, name: str) -> bool:
         if any(f".{pattern}." in f".{'.'.join(path)}.weight." for pattern in kept):
             return True
     return is_router_or_adapter(model, name)
+
+
+def is_router_or_adapter(model: nn.Module, name: str) -> bool:
+    """Whether the layer is part of either. They are small, and rounding would change a router's choices."""
+    owner = model
+    for child in name.split(".") if name else ():
+        if "router" in child or ((child == "gate" or child.endswith("_gate")) and "expert" in " ".join(owner._modules)):
+            return True
+        if "lora" in child.lower().split("_") or "adapter" in child or child == "modules_to_save":
+            return True
+        if hasattr(owner, "adapter_layer_names") and child != "base_layer":  # Any of peft's layers.
+            return True
+        owner = owner.get_submodule(child)
+    return False
 
 
 def obstacle(model: nn.Module, name: str) -> str | None:
@@ -47,12 +61,21 @@ def obstacle(model: nn.Module, name: str) -> str | None:
         return "the weight is no plain parameter: it is sharded, quantised or computed"
     else:
         weights = ("weight",)
-    if getattr(layer, _innermost_forward(layer)) != MethodType(type(layer).forward, layer):
+    if in_place.forward_was_replaced(layer):
         return "`forward` was replaced on the layer"
     for owner, path in _owners(model, name):
         if any((path[-1], weight) in reads for reads in _reads_of_forward(owner) for weight in weights):
             return f"{type(owner).__name__} reads the weight itself"
     return None
+
+
+def reasons(left: dict[str, list[str]]) -> list[str]:
+    """For a warning: each obstacle, with the first few of the layers that have it."""
+    return [f"{obstacle} ({_some(names)})" for obstacle, names in left.items()]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _owners(model: nn.Module, name: str) -> Iterator[tuple[Any, list[str]]]:
