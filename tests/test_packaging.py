@@ -9,6 +9,7 @@ import sys
 import tarfile
 import types
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,13 @@ def test_wheel_holds_every_source_file_and_licence_and_nothing_outside_the_packa
     assert {"deep_gemm/include/cute/config.hpp", "deep_gemm/include/cutlass/version.h"} <= names
     assert {f"deep_gemm/licenses/{library}.txt" for library in ("cutlass", "fmt", "pybind11")} <= names
     assert {name.partition("/")[0] for name in names} == {"deep_gemm", f"deep_gemm-{RELEASE}.dist-info"}
+
+
+@pytest.mark.parametrize(("group", "client"), [("vllm.general_plugins", "vllm"), ("sglang.srt.plugins", "sglang")])
+def test_installed_package_offers_its_plugins(installed, group, client):
+    (distribution,) = metadata.distributions(path=[str(installed.parent)])
+    (entry,) = distribution.entry_points.select(group=group)
+    assert (entry.name, entry.value) == ("deep_gemm", f"deep_gemm.integrations.{client}:register")
 
 
 def test_build_compiles_through_ccache_with_optimization(workspace, wheel):
