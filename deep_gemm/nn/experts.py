@@ -9,8 +9,9 @@ from deep_gemm.activation import Activation
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.params import BLOCK
 from deep_gemm.nn.expert_passes import Experts, GroupedLinear, Options
+from deep_gemm.nn.functional import autocast_dtype
 from deep_gemm.nn.projection import Form
-from deep_gemm.nn.training.weights import shape_of
+from deep_gemm.nn.scales import shape_of
 from deep_gemm.ops import activations, arguments, mxfp4
 from deep_gemm.ops.checks import FLOAT_DTYPES, SCALE_DTYPES, Checker
 from deep_gemm.ops.gemm import operands
@@ -78,7 +79,7 @@ def fp8_experts(
     y: Tensor = Experts.apply(inputs.bfloat16(), weights, *parameters, ids, expert_map, options)  # type: ignore[no-untyped-call]
     if weights_on_input and top_k != 1:
         y = y.view(tokens, top_k, hidden).sum(dim=1)
-    return y.to(_result_dtype(x))
+    return y.to(autocast_dtype(x) or x.dtype)
 
 
 def fp8_grouped_linear(x: Tensor, weight: Tensor | Weights, offsets: Tensor) -> Tensor:
@@ -97,12 +98,7 @@ def fp8_grouped_linear(x: Tensor, weight: Tensor | Weights, offsets: Tensor) -> 
     _check_tensor(check, "offsets", offsets, x, (torch.int32,), 1)
     check.shape("offsets", offsets, (groups,), "an end for each group of `weight` needs")
     y: Tensor = GroupedLinear.apply(x.bfloat16(), data, scales, offsets, Form(check.op, format, groups))  # type: ignore[no-untyped-call]
-    return y.to(_result_dtype(x))
-
-
-def _result_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else x.dtype
+    return y.to(autocast_dtype(x) or x.dtype)
 
 
 def _check_tensor(

@@ -17,12 +17,16 @@ from torch.compiler import is_dynamo_compiling
 from deep_gemm.errors import InputError
 from deep_gemm.mxfp4 import Mxfp4Weight
 from deep_gemm.nn import passes, shared_input, tensor_parallel
+from deep_gemm.nn.scales import block_of
 from deep_gemm.ops.gemm.dense import product
 from deep_gemm.ops.gemm.operands import weights
 from deep_gemm.ops.mxfp4 import k_of
-from deep_gemm.ops.quantize import per_block_cast_to_fp8, per_block_cast_to_fp8_and_transpose, per_token_cast_to_fp8
-
-Quantized = tuple[Tensor, Tensor]  # E4M3 data and its scales.
+from deep_gemm.ops.quantize import (
+    Quantized,
+    per_block_cast_to_fp8,
+    per_block_cast_to_fp8_and_transpose,
+    per_token_cast_to_fp8,
+)
 
 _PLAIN = Tensor, torch.nn.Parameter
 _MAX_DIMS = 8  # Of a tensor that the launcher reads.
@@ -57,7 +61,7 @@ def linear(
         y = linear(x.flatten(0, -2), weight, scales, format, bias, requantize_weight)
         # Changing a view in place drops its hooks, such as FSDP's. To autograd this is no view, as in `torch.matmul`.
         return torch.ops.aten._unsafe_view.default(y, (*x.shape[:-1], y.shape[-1]))  # type: ignore[no-any-return]
-    dtype = _autocast_dtype(x) if is_dynamo_compiling() or _is_any_autocast_enabled() else None
+    dtype = autocast_dtype(x) if is_dynamo_compiling() or _is_any_autocast_enabled() else None
     if is_grad_enabled() and (
         x.requires_grad
         or weight.requires_grad
@@ -132,7 +136,7 @@ def _through_quantized(grad: Tensor, weight: Tensor, scales: Tensor, format: str
         _, transposed = per_block_cast_to_fp8_and_transpose(values, use_ue8m0=True)
     else:
         k, transposed = weight.shape[1], (weight.T, scales.T)
-        block_n, block_k = passes.block_of("fp8_linear: `weight[1]`", scales, *weight.shape)
+        block_n, block_k = block_of("fp8_linear: `weight[1]`", scales, *weight.shape)
         if block_n == 1:
             transposed = per_block_cast_to_fp8(
                 weight.T.float() * scales.T.float().repeat_interleave(block_k, dim=0)[:k]
@@ -149,7 +153,7 @@ def _sum_of_tokens(grad: Tensor, dtype: torch.dtype) -> Tensor:
     return grad.sum(leading) if grad.dtype == dtype else grad.sum(leading, dtype=torch.float32).to(dtype)
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = x.device.type
     return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
 

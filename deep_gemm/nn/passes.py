@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from deep_gemm.configs import linear as layouts
-from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.formats import E4M3
 from deep_gemm.configs.gemm import Gemm, Operand, fixed
 from deep_gemm.configs.launch import Arg, Size, Step, View
-from deep_gemm.errors import InputError
+from deep_gemm.nn.scales import block_of, shape_of
 from deep_gemm.ops import mxfp4
 from deep_gemm.ops.call import Call, M, dtype_name, most_rows, no_range
 from deep_gemm.ops.checks import FLOAT_DTYPES, MAX_SIZE, Checker
@@ -23,19 +22,8 @@ from deep_gemm.ops.operation import operation
 from deep_gemm.reference import linear as reference
 from deep_gemm.runtime.results import Part, Result, ReturningPlan, empty
 
-BLOCKS = (128, 128), (32, 32), (1, 128)  # Rows and columns of a weight that share a scale.
-
 _OP = "fp8_linear"
 _check = Checker(_OP)
-
-
-def block_of(label: str, scales: Tensor, n: int, k: int) -> tuple[int, int]:
-    """The block that one of `scales` covers in an NxK weight. Where two of `BLOCKS` fit, they mean the same."""
-    for rows, columns in BLOCKS:
-        if scales.shape == (ceil_div(n, rows), ceil_div(k, columns)):
-            return rows, columns
-    shapes = (f"{ceil_div(n, rows), ceil_div(k, columns)} for {rows}x{columns} blocks" for rows, columns in BLOCKS)
-    raise InputError(f"{label} has shape {tuple(scales.shape)}, but a {n}x{k} weight needs {' or '.join(shapes)}")
 
 
 def _forward_results(
@@ -174,8 +162,7 @@ def _run(
 
 def _check_weight(weight: Tensor, scales: Tensor | None, format: str) -> tuple[int, int, E4M3]:
     """Returns N, K and the blocks of the FP8 values that are multiplied."""
-    k = mxfp4.k_of(format)
-    shape = (*scales.shape[:-1], k) if k and scales is not None else tuple(weight.shape)
+    k, shape = mxfp4.k_of(format), shape_of(weight, scales, format)
     if len(shape) != 2:
         raise _check.fail(f"`weight` has shape {shape}, but must be a matrix")
     if scales is None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.params import BLOCK
+from deep_gemm.nn.scales import shape_of
 from deep_gemm.nn.training import products, weights
 from deep_gemm.ops.quantize import Quantized
 
@@ -30,7 +31,7 @@ class Projection:
 
     def __init__(self, data: Tensor, scales: Tensor | None, form: Form, ends: Tensor) -> None:
         self._data, self._scales, self._form, self._ends = data, scales, form, ends
-        _, self._n, self._k = weights.shape_of(data, scales, form.format)
+        _, self._n, self._k = shape_of(data, scales, form.format)
         self._part_rows = self._n // form.parts
 
     def forward(self, x: Quantized, bias: Tensor | None) -> Tensor:

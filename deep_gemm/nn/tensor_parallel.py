@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deep_gemm.errors import InputError
-from deep_gemm.nn.passes import block_of
+from deep_gemm.nn.scales import block_of
 
 
 def linear(

@@ -16,7 +16,7 @@ from deep_gemm.mxfp4 import Mxfp4Weight
 from deep_gemm.nn.expert_modules import ExpertLayout, holds_experts
 from deep_gemm.nn.freezing import FROZEN, weights_of
 from deep_gemm.nn.frozen_experts import FrozenFp8Experts
-from deep_gemm.nn.passes import block_of
+from deep_gemm.nn.scales import block_of
 
 _BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import deep_gemm
 
-_ONLY_REFUSED = re.compile("mega|fp4_gemm")  # We have these names, but not their kernels.
+_LEFT_TO_THEM = re.compile("mega|fp4_gemm")  # We refuse these, or some of the formats that they take.
 
 
 def step_aside() -> None:
@@ -33,7 +33,7 @@ def _merged(theirs: ModuleType) -> ModuleType:
     for name in deep_gemm.__all__:
         if name.startswith("set_") and hasattr(theirs, name):
             setattr(merged, name, _both(getattr(deep_gemm, name), getattr(theirs, name)))
-        elif not _ONLY_REFUSED.search(name):
+        elif not _LEFT_TO_THEM.search(name):
             setattr(merged, name, getattr(deep_gemm, name))
     return merged
 

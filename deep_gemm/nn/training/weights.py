@@ -10,17 +10,12 @@ from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.formats import Mxfp4
 from deep_gemm.configs.launch import under
 from deep_gemm.configs.params import BLOCK, scales_values
+from deep_gemm.nn.scales import shape_of
 from deep_gemm.nn.training.launching import launch, with_aligned_rows
 from deep_gemm.ops import expert_weights, mxfp4
 from deep_gemm.ops.call import Call, dtype_name
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import training as reference
-
-
-def shape_of(w: Tensor, scales: Tensor | None, format: str) -> tuple[int, ...]:
-    """That of the values which a weight stands for."""
-    k = mxfp4.k_of(format)
-    return (*scales.shape[:-1], k) if k and scales is not None else tuple(w.shape)
 
 
 def _empty(
