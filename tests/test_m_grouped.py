@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import deep_gemm
+from deep_gemm.ops.gemm import row_groups
+from tests.stub_driver import fake_hopper
 from tests.support.cases import Contiguous
 from tests.support.checks import assert_same_bits
 from tests.support.gpu import allocations, launches
@@ -51,6 +53,21 @@ def test_alignment_is_read_at_each_call(device, form):
     for case.alignment in (128, 16, 64, 128):
         case.route(case.sizes)
         case.run()
+
+
+def test_an_alignment_that_another_thread_sets_during_a_call_spoils_no_plan(monkeypatch):
+    case, check = Contiguous("cpu", "prefix_sums", [70, 10, 30], 136, 256), row_groups.check_inputs
+
+    def interrupted(*args):
+        deep_gemm.set_mk_alignment_for_contiguous_layout(16)
+        return check(*args)
+
+    with fake_hopper() as driver:
+        with monkeypatch.context() as patch:
+            patch.setattr(row_groups, "check_inputs", interrupted)
+            case.launch()
+        case.launch()
+    assert [value for path, value in driver.launches[-1].values.items() if path.endswith("alignment")] == [128]
 
 
 @pytest.mark.parametrize("form", PADDED_FORMS)

@@ -32,6 +32,7 @@ class Call:
     device: int
     stream: int
     gpu_limits: Limits | None
+    alignment: int  # As `key` holds it. Another thread may have changed the setting since.
     key: Hashable
     compile_only: bool
 

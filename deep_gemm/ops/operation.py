@@ -102,16 +102,19 @@ class Operation(Generic[R]):
     def _run(self, args: tuple[Any, ...], reading: tuple[tuple[Any, ...], torch.device, int, dict[str, Any]]) -> R:
         signature, where, index, arguments = reading
         op, stream, limits, key, found = self._label or args[-1], 0, None, None, None
+        alignment = settings.alignment
         results: Any = None
         if self._uses_kernels and device.runs_kernels(op, where):
             stream = device.current_stream(index)
             limits = device.limits(index, stream)
             if self._ranges is not None:
-                key = self, index, limits, signature, self._ranges(arguments), settings.alignment
+                key = self, index, limits, signature, self._ranges(arguments), alignment
                 found = plan.cache.get(key)
         skip = self._skippable and settings.this_thread.compile_only
         if found is None:
-            call = Call(self, op, self._roles, args, signature[0], arguments, index, stream, limits, key, skip)
+            call = Call(
+                self, op, self._roles, args, signature[0], arguments, index, stream, limits, alignment, key, skip
+            )
             results = self._function(call, *args)
         elif not self._outputs:
             results = found.launch(index, stream, arguments)

@@ -126,7 +126,7 @@ def run(
         rows, hint = most_rows(call["a"].shape[-2]), most_rows(call["expected_m"])
         return planning.choose_m_grouped(product, rows, hint, call.limits, signal_columns)
 
-    layout = GroupLayout(Arg(form.parameter), form.kind, len(call["b"]), M, form.alignment)
+    layout = GroupLayout(Arg(form.parameter), form.kind, len(call["b"]), M, call.alignment if form.aligned else 1)
     planning.run(call, formats, output, choose, RowGroups(layout, zero_padding))
 
 
