@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ class Activation:
     """The base of the four values, for annotations. The kernels know no others."""
 
     gated: ClassVar[bool] = True  # Whether the first weight has gate rows before its up rows.
-    _constants: tuple[float, ...] = field(init=False, repr=False, compare=False)
+    if TYPE_CHECKING:  # No real field: torch.compile up to 2.11 would count it among the positional arguments.
+        _constants: tuple[float, ...] = field(init=False)
 
     def _set(self, constants: _Constants) -> None:
         """As plain floats, which an operator's schema can hold and a plan's key hashes quickly."""
