@@ -1,0 +1,1 @@
+"""What lies between an operation and the launcher: devices, settings, plans and their memory."""
