@@ -160,6 +160,15 @@ def test_the_cpu_runs_the_reference_and_says_so_once():
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("through_torch", [False, True])
+def test_the_warning_points_at_the_users_line(through_torch):
+    x = torch.ones(4, 128, dtype=torch.bfloat16)
+    layer = deep_gemm.nn.Fp8Linear(128, 128, dtype=x.dtype)
+    with pytest.warns(device.ReferenceWarning) as caught:
+        layer(x) if through_torch else deep_gemm.utils.per_token_cast_to_fp8(x)
+    assert [each.filename for each in caught if each.category is device.ReferenceWarning] == [__file__]
+
+
 @pytest.mark.parametrize(("name", "described"), [("cuda:1", "NVIDIA A100"), ("cuda:2", "NVIDIA B200"), ("mps", "mps")])
 def test_other_devices_need_leave_to_run_the_reference(install, monkeypatch, name, described):
     install(H100, A100, B200)

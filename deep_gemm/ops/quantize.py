@@ -21,7 +21,7 @@ from deep_gemm.ops.checks import FLOAT_DTYPES, TMA_ALIGNMENT, Checker
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import quantize as reference
 from deep_gemm.reference.quantize import CastError
-from deep_gemm.runtime.device import ReferenceWarning
+from deep_gemm.runtime.device import ReferenceWarning, user_stacklevel
 from deep_gemm.runtime.results import Result, ReturningPlan
 
 Quantized = tuple[Tensor, Tensor]  # FP8 data and its scales.
@@ -179,7 +179,7 @@ def _run_reference(call: Call, x: Tensor, blocks: Blocks, outputs: list[Tensor])
             f"the FP8 casts have kernels for `gran_k` in {BLOCK_LENGTHS}, "
             f"so {max(blocks[:2])} runs as slow plain PyTorch",
             ReferenceWarning,
-            stacklevel=7,
+            stacklevel=user_stacklevel(),
         )
     for matrix, data, scales in zip((x, x.T), outputs[::2], outputs[1::2], strict=False):
         values, factors = reference.cast_to_fp8(matrix, blocks.rows, blocks.columns, blocks.power_of_two)

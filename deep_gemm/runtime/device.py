@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -81,5 +82,13 @@ def _warn_once(op: str, device: torch.device, where: str) -> None:
         warnings.warn(
             f"{op}: the tensors are on {where}, so deep_gemm runs its slow plain-PyTorch reference, not its kernels",
             ReferenceWarning,
-            stacklevel=3,
+            stacklevel=user_stacklevel(),
         )
+
+
+def user_stacklevel() -> int:
+    """For a warning that the caller gives: the level of the nearest frame that is neither ours nor torch's."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("deep_gemm", "torch"):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -15,6 +15,7 @@ from deep_gemm.mxfp4 import prepare_mxfp4
 from deep_gemm.ops.call import Call
 from deep_gemm.ops.mxfp4 import k_of
 from deep_gemm.reference.mxfp4 import GROUP, pack_nibbles, powers_of_two, unpack_nibbles
+from deep_gemm.runtime.device import user_stacklevel
 
 
 def replacements(call: Call, b_dims: int) -> dict[str, Any]:
@@ -77,5 +78,5 @@ def _warn_once() -> None:
     warnings.warn(
         "deep_gemm repacks FP4 weights on every call, which takes longer than a small GEMM. Call "
         "deep_gemm.prepare_mxfp4(codes, scales) once, and pass its result as `b`",
-        stacklevel=2,
+        stacklevel=user_stacklevel(),
     )
