@@ -30,6 +30,7 @@ def sample():
     """Of a few kinds, the kernel with the largest tile, which is the shortest of registers."""
     patterns = (
         r"fp8_gemm_dense_(\d+)x(\d+)_staged16",
+        r"bf16_gemm_dense_(\d+)x(\d+)_staged16",
         r"fp8_gemm_m_grouped_(\d+)x(\d+)_staged16",
         r"fp8_gemm_dense_swap_ab_(\d+)x(\d+)_split_k",
         r"fp8_gemm_dense_mxfp4_(\d+)x(\d+)_staged16",

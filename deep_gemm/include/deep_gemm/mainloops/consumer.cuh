@@ -91,7 +91,7 @@ private:
     Epilogue epilogue_;
     const int warp_;
     uint32_t index_ = 0;  // Of the tile in hand.
-    typename Shape::Values totals_[Shape::kSteps];
+    typename Shape::Values totals_[Shape::kSteps]{};  // If unset, ptxas 12.8 serialises the BF16 MMAs.
     // Not local to the loops, which may leave it unset: ptxas would then reserve it twice, and spill.
     typename Shape::Values partial_{};
 };
