@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import gcd
 from typing import TYPE_CHECKING, ClassVar
 
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from deep_gemm.configs.tactic import Tactic
 
 GATE_RUN = 8  # See `kGateRun`.
-TILE_QUEUE_DEPTH = 8
 
 
 class Tma(Plugin):
@@ -33,7 +31,7 @@ class Tma(Plugin):
 
     def stage_bytes(self, config: GemmConfig) -> int:
         a, b = config.formats
-        b_bytes = a.row_bytes if config.expander.warps else b.row_bytes
+        b_bytes = a.row_bytes if config.expander.slices(config) else b.row_bytes
         return align(config.stage_blocks * (config.rows * a.row_bytes + config.columns * b_bytes), 1024)
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
@@ -92,28 +90,11 @@ def _gates_beside_ups(plain: TensorMap, n: int) -> TensorMap:
 def _packed_map(gemm: Gemm, config: GemmConfig) -> TensorMap:
     """Each 16 columns are two units: neighbours, or the gates and their up values."""
     (batch, pitch, _), unit = byte_strides(gemm.b.data), Mxfp4.unit_rows * Mxfp4.row_bytes
-    pairs, box_pairs = ceil_div(gemm.n, 16), config.columns // 16 // max(config.expander.warps, 1)
+    pairs, box_pairs = ceil_div(gemm.n, 16), config.columns // 16 // max(config.expander.slices(config), 1)
     strides = (times(pitch, pairs), pitch) if config.epilogue.gated else (pitch, times(pitch, 2))
     sizes = unit // 4, 2, pairs, ceil_div(gemm.k, Mxfp4.block_k), batches(gemm.b.data)
     box = unit // 4, 2, box_pairs, config.stage_blocks, 1
     return TensorMap("float32", gemm.b.data.address, sizes, (*strides, unit, batch or pitch), box, 0, 128)
-
-
-class Expander(Plugin):
-    """On its own, that of formats which need none."""
-
-    header = "tiles/shared.cuh"
-    warps: ClassVar[int] = 0
-
-    def cpp(self, config: GemmConfig) -> str:
-        return super().cpp(config) if self.warps else "NoExpander"
-
-
-class Mxfp4Expander(Expander):
-    header, template, warps = "loaders/mxfp4_expander.cuh", "Mxfp4Expander", 4
-
-    def shared_bytes(self, config: GemmConfig, stages: int) -> int:
-        return align(8 * stages, 16) + 4 * TILE_QUEUE_DEPTH * config.columns
 
 
 class ScaleLoader(Plugin):
@@ -169,20 +150,14 @@ class Gather(StagedScales):
         return {**super().values(gemm, tactic), **rows, **sources, "k": gemm.k}
 
 
-@dataclass(frozen=True)
 class Casting(ScaleLoader):
     header, template = "loaders/casting.cuh", "CastingLoader"
     params = Struct.of(a=MATRIX, b=SCALES, bias=MATRIX, k=INT32, scale_rows_log2=INT32, weighs_rows=INT32)
     loads_rows = True
 
-    count: int = 4
-
     @property
     def warps(self) -> int:
-        return self.count
-
-    def arguments(self, config: GemmConfig) -> tuple[int, ...]:
-        return (self.warps,)
+        return 4
 
     def shared_bytes(self, config: GemmConfig, stages: int) -> int:
         return (8 * (config.rows + config.columns) + 16) * stages
@@ -215,4 +190,3 @@ TMA, NO_SCALES, RESIDENT_SCALES, STAGED_SCALES, GATHER = (
     StagedScales(),
     Gather(),
 )
-NO_EXPANDER, MXFP4_EXPANDER = Expander(), Mxfp4Expander()

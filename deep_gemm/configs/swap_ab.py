@@ -43,7 +43,7 @@ class SwapAbConfig(GemmConfig):
     def ctas_per_sm(self) -> int:
         """That the registers allow."""
         if isinstance(self.row_loader, loaders.Casting):
-            return 2 if self.formats.packed or self.row_loader.warps > 4 else 3
+            return 2 if self.formats.packed else 3
         return 1 if self.row_loader else 2
 
     @property

@@ -71,7 +71,12 @@ def _choose_first(layer: Layer, limits: Limits, config: SwapAbConfig) -> Tactic:
     tiles, most = layer.expected_experts * columns, min(layer.max_pairs, layer.choices.experts) * columns
     if 2 * tiles <= limits.sms and limits.max_cluster > 1:
         return tactic(config, min(2 * most, limits.sms // 2 * 2), 2)
-    if limits.all_sms and config.ctas_per_sm > 2 and layer.hidden < 4096 and limits.sms < tiles <= 3 * limits.sms:
+    if (
+        limits.all_sms
+        and layer.hidden < 4096
+        and limits.sms < tiles
+        and (config.formats.packed or tiles <= 3 * limits.sms)
+    ):
         return tactic(config, min(most, 2 * limits.sms), room=params.THIRD_SHARED_BYTES)  # Too short for two waves.
     return tactic(config, min(most, limits.sms))
 

@@ -9,13 +9,13 @@ namespace deep_gemm {
 
 // It works with `RoutedScheduler`, and takes only the tokens that chose a tile's expert. The warps take the stages in
 // turn. There must be at least as many stages as warps, or one could mistake a barrier's phase for the one before last.
-template <class Config, int kWarpCount>
+template <class Config>
 struct CastingLoader : NoScales {
     using Shape = typename Config::Shape;
     using Scheduler = typename Config::Scheduler;
     using Piece = quantize::Piece;
 
-    static constexpr int kWarps = kWarpCount, kArrivals = 1, kRows = Shape::kRows, kColumns = Shape::kColumns;
+    static constexpr int kWarps = 4, kArrivals = 1, kRows = Shape::kRows, kColumns = Shape::kColumns;
     static constexpr bool kLoadsRows = true, kStoresRows = true, kHasColumnScales = true;
     static constexpr bool kGated = Config::Epilogue::kGated;
     static_assert(Shape::kStageBlocks == 2 && kColumns == kWgmmaM && kRows <= 32);
