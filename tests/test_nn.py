@@ -64,7 +64,7 @@ def test_each_product_is_that_of_the_quantised_operands(device, leading, k, n, d
     x, grad, weight = x.detach().view(-1, k), grad.view(-1, n), layer.weight.detach()
     assert_matches(y.view(-1, n), product(*tokens(x), *blocks(weight)).plus(layer.bias.detach()))
     assert_matches(grad_x.view(-1, k), product(*tokens(grad), *blocks(weight.T)))
-    assert_matches(grad_weight, product(*tokens(grad.T), *tokens(x.T), block_n=1))
+    assert_matches(grad_weight, product(*tokens(grad.T), *blocks(x.T)))
     torch.testing.assert_close(grad_bias, grad.double().sum(dim=0).to(dtype))
 
 
@@ -107,14 +107,19 @@ def test_a_kept_weight_changes_no_bit(device):
 
 
 @pytest.mark.parametrize("outliers", ["channels", "tokens"])
-def test_outliers_cost_the_weights_gradient_no_more_than_in_blocks_of_1x128(device, outliers):
+def test_outliers_cost_the_weights_gradient_little(device, outliers):
+    """In blocks of 1x128 a lone outlier token would be exact, so the measure is their error with no outliers."""
     layer, x, grad = problem(device, (512,), bias=False)
+
+    def error(result, x):
+        exact = grad.double().T @ x.double()
+        return ((result - exact).norm(dim=0) / exact.norm(dim=0)).mean()
+
     x = x.detach()
-    (x[:, 5::128] if outliers == "channels" else x[5::128]).mul_(10_000)
-    exact = grad.double().T @ x.double()
-    results = step(layer, x, grad)[1], product(*tokens(grad.T), *tokens(x.T), block_n=1).value
-    ours, finest = (((result - exact).norm(dim=0) / exact.norm(dim=0)).mean() for result in results)
-    assert ours < 1.1 * finest < 0.045
+    usual = error(product(*tokens(grad.T), *tokens(x.T), block_n=1).value, x)
+    large = x[:, 5::128] if outliers == "channels" else x[5::128]
+    large *= 10_000 * x.abs().median() / large.abs().max()
+    assert error(step(layer, x, grad)[1], x) < 1.1 * usual < 0.045
 
 
 def test_second_derivatives_raise():
@@ -166,7 +171,7 @@ def test_any_subset_may_be_trained(device, trained):
 
 def test_only_fp8_is_saved_for_backward():
     layer, x, grad = problem("cpu", (1024,))
-    activations, weight = 1024 * 256 + 8 * 256 * 4, 384 * 256 + 3 * 2 * 4
+    activations, weight = 1024 * 256 + 8 * 2 * 4, 384 * 256 + 3 * 2 * 4
     assert saved_for_backward(layer, x) == activations
     assert activations + weight < saved_for_backward(nn.Linear(256, 384, dtype=torch.bfloat16), x)
 
