@@ -9,8 +9,17 @@ from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.experts.layer import Buffers, Layer
 from deep_gemm.configs.formats import FP8, Formats
 from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, RowGroups, Store, fixed
-from deep_gemm.configs.launch import Arg, Launch, Limits, Step, View, under
-from deep_gemm.configs.params import BLOCK, MATRIX, SCALES, GroupLayout, LayoutKind, matrix_values, scales_values
+from deep_gemm.configs.launch import Arg, Launch, Limits, Step, Values, View, under
+from deep_gemm.configs.params import (
+    BLOCK,
+    MATRIX,
+    SCALES,
+    GroupLayout,
+    LayoutKind,
+    byte_strides,
+    matrix_values,
+    scales_values,
+)
 from deep_gemm.configs.problem import Problem
 from deep_gemm.configs.schedulers import CHOICES, choices_values
 from deep_gemm.configs.tactic import Tactic
@@ -20,6 +29,7 @@ from deep_gemm.jit.spec import KernelSpec
 MAX_TOP_K = 1024  # The dispatch gives a thread to each slot of a token, as it does to each expert.
 
 _MOST_GATHERING_COLUMNS = 1024
+PREFETCH = 6 << 20, 8 << 20
 
 DISPATCH = KernelSpec(
     name="moe_dispatch",
@@ -31,7 +41,9 @@ DISPATCH = KernelSpec(
         x=MATRIX,
         data=POINTER,
         scales=SCALES,
-        **dict.fromkeys(("rows", "sources", "ends", "claimed"), POINTER),
+        **dict.fromkeys(("rows", "sources", "ends", "claimed", "weights"), POINTER),
+        early_lines=INT32,
+        late_lines=INT32,
         hidden=INT32,
         weighs_rows=INT32,
     ),
@@ -97,6 +109,7 @@ def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[S
         "rows": rows.address,
         "ends": ends.address,
         "claimed": claimed,
+        **_prefetch(layer, first),
         "hidden": layer.hidden,
         "weighs_rows": layer.weights_on_input,
     }
@@ -112,6 +125,18 @@ def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[S
         *second.launches(Gemm(inner, layer.down, down, RowGroups(layout), starts_early=True)),
         combine(outputs, rows.address, weights, layer.out, layer.top_k, layer.max_tokens, local_pairs, limits),
     ]
+
+
+def _prefetch(layer: Layer, first: Tactic) -> Values:
+    """The start of the first GEMM's weights, if reading those sets the pace and most experts will need theirs."""
+    weights = layer.gate_up
+    (experts, n, k), (pitch, *_) = map(fixed, weights.data.shape), byte_strides(weights.data)
+    matrix = n * k * weights.format.row_bytes // BLOCK
+    if not first.config.swap_ab or layer.expected_rows < 1.5:
+        return {}
+    lines = ((experts - 1) * fixed(pitch) + matrix) // 128
+    early = min(PREFETCH[0] // 128, lines)
+    return {"weights": weights.data.address, "early_lines": early, "late_lines": min(PREFETCH[1] // 128, lines - early)}
 
 
 def combine(

@@ -20,7 +20,11 @@ public:
 
           reader_(params, shared, warp),
           epilogue_(params.epilogue, params.geometry, shared.epilogue, warp),
-          warp_(warp) {}
+          warp_(warp) {
+        // Or the ptxas of CUDA 12.8 serialises the BF16 wgmmas.
+#pragma unroll
+        for (int step = 0; step < Shape::kSteps && !Config::FormatA::kScaled; ++step) totals_[step] = {};
+    }
 
     DG_DEVICE void run() {
         wait_for_previous_grid();
@@ -84,8 +88,8 @@ private:
     StageReader<Config> reader_;
     Epilogue epilogue_;
     const int warp_;
-    uint32_t index_ = 0;                              // Of the tile in hand.
-    typename Shape::Values totals_[Shape::kSteps]{};  // If unset, ptxas 12.8 serialises the BF16 MMAs.
+    uint32_t index_ = 0;  // Of the tile in hand.
+    typename Shape::Values totals_[Shape::kSteps];
     // Not local to the loops, which may leave it unset: ptxas would then reserve it twice, and spill.
     typename Shape::Values partial_{};
 };

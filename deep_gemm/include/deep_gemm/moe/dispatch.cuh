@@ -15,12 +15,14 @@ struct Dispatch {
     struct Params {
         Choices choices;
         Matrix x;
-        uint8_t* data;  // [rows, hidden]
-        Scales scales;  // FP32.
-        int* rows;      // [tokens, top_k]: each pair's.
-        int* sources;   // [pairs]: each row's token. Null unless the GEMM gathers.
-        int* ends;      // [experts]
-        int* claimed;   // The counter of the first GEMM's scheduler, to be zeroed.
+        uint8_t* data;                // [rows, hidden]
+        Scales scales;                // FP32.
+        int* rows;                    // [tokens, top_k]: each pair's.
+        int* sources;                 // [pairs]: each row's token. Null unless the GEMM gathers.
+        int* ends;                    // [experts]
+        int* claimed;                 // The counter of the first GEMM's scheduler, to be zeroed.
+        const uint8_t* weights;       // The first GEMM's.
+        int early_lines, late_lines;  // Of those, which go to L2 before the wait and at the end.
         int hidden;
         int weighs_rows;  // Whether a pair's routing weight goes into the scales of its copy.
     };
@@ -43,6 +45,7 @@ struct Dispatch {
         const int thread = threadIdx.x, top_k = choices.top_k, batch = kThreads / top_k, own_token = thread / top_k;
         const int each = ceil_div<uint32_t>(choices.tokens, gridDim.x), begin = blockIdx.x * each;
         const int end = min(begin + each, choices.tokens);
+        prefetch_weights(params, 0, params.early_lines);
         if (begin >= end) return;
         shared.wanted[thread] = -1;
         shared.router.clear();
@@ -65,9 +68,18 @@ struct Dispatch {
             __syncthreads();  // Orders the rows before their use.
             cast(params, shared, first, tokens);
         }
+        prefetch_weights(params, params.early_lines, params.late_lines);
     }
 
 private:
+    // Memory would otherwise idle until the GEMM has started.
+    static DG_DEVICE void prefetch_weights(const Params& params, int first_line, int lines) {
+        const int each = ceil_div<uint32_t>(lines, gridDim.x), end = min(int(blockIdx.x + 1) * each, lines);
+#pragma unroll 1
+        for (int line = blockIdx.x * each + threadIdx.x; line < end; line += kThreads)
+            prefetch_to_l2(params.weights + (first_line + line) * 128);
+    }
+
     // The first tokens travel to the L2 during the routing, a cache line for each thread.
     static DG_DEVICE void prefetch(const Params& params, int first, int tokens) {
         const int lines = ceil_div(params.hidden, 64), token = threadIdx.x / lines;
