@@ -48,8 +48,8 @@ def faults_in(spec, log, most_local_bytes):
     local = re.finditer(r"(\d+) bytes (?:stack frame|spill \w+)", log)
     found = [each[0] for each in local if int(each[1]) > most_local_bytes] + re.findall(r"C75\d\d.*", log)
     # Roles trade registers within what the kernel starts with. With fewer than planned, they would wait for ever.
-    if spec.template == "Gemm":
-        planned = {256: 128, 384: 168, 512: 128}[spec.threads]
+    if spec.template == "Gemm" or (spec.template, spec.threads) == ("SwapAbGemm", 640):
+        planned = {256: 128, 384: 168, 512: 128, 640: 96}[spec.threads]
         found += [] if f"Used {planned} registers" in log else [f"does not start with {planned} registers"]
     return [f"{spec.name}: {fault}" for fault in found]
 

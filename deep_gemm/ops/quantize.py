@@ -163,7 +163,8 @@ def _run(call: Call, x: Tensor, blocks: Blocks, results: list[Result]) -> Sequen
         sizes, pitches = (Arg("lines"), shape[1 - outer]), (Arg("line_stride"), strides[1 - outer])
         source = View(Arg("x"), dtype_name(x.dtype), *((sizes[::-1], pitches[::-1]) if outer else (sizes, pitches)))
         views = [View(Arg(it.name), dtype_name(it.dtype), (), (*map(Arg, _stride_names(it)),)) for it in results]
-        return [kernels.launch(source, blocks, *zip(views[::2], views[1::2], strict=True))]
+        cast, *transposed = zip(views[::2], views[1::2], strict=True)
+        return [kernels.launch(source, blocks, cast, transposed[0] if transposed else None)]
 
     key = x.dtype, outer, shape[1 - outer], strides[1 - outer], blocks
     return call.run_returning(ReturningPlan(call.plan_by_key(key, steps), results, numbers))  # type: ignore[no-any-return]
