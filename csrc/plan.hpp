@@ -56,8 +56,11 @@ private:
             const int64_t bytes = Arguments("launch", items).integer(scratch_bytes_[i], "scratch", 0, 1ll << 56);
             offsets[i + 1] = offsets[i] + aligned(bytes);
         }
-        std::vector<py::object> objects{allocate_(offsets[scratch_bytes_.size()] + kScratchAlignment)};
-        const int64_t start = aligned(as_integer(objects[0].attr("data_ptr")()));
+        std::vector<py::object> objects;
+        objects.reserve(1 + scratch_bytes_.size());
+        const py::int_ total(offsets[scratch_bytes_.size()] + kScratchAlignment);
+        PyObject* const buffer = objects.emplace_back(owned(PyObject_CallOneArg(allocate_.ptr(), total.ptr()))).ptr();
+        const int64_t start = aligned(as_integer(owned(PyObject_CallMethodNoArgs(buffer, data_ptr_.ptr()))));
         for (size_t i = 0; i < scratch_bytes_.size(); ++i) {
             items[i] = objects.emplace_back(py::int_(start + offsets[i])).ptr();
         }
@@ -68,6 +71,7 @@ private:
     std::vector<py::object> names_;
     std::vector<Value> scratch_bytes_;
     py::object allocate_;
+    py::object data_ptr_ = interned("data_ptr");
 };
 
 }  // namespace deep_gemm

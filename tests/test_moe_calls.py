@@ -135,6 +135,19 @@ def test_four_launches_hand_their_buffers_on():
     assert (combine["weights.data"], combine["y.data"]) == (call["topk_weights"].data_ptr(), call["out"].data_ptr())
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_calls_that_share_a_plan_each_get_their_own_output(dtype):
+    call, counts = layer("cpu", 301), (301, 300, 301)
+    call["x"] = torch.zeros(301, 512, dtype=dtype)[:, :256]
+    with fake_hopper() as driver:
+        outs = [fp8_moe(**call | {name: call[name][:n] for name in ("x", "topk_ids", "topk_weights")}) for n in counts]
+        assert len(plan.cache) == 1
+    assert [(out.shape, out.stride(), out.dtype) for out in outs] == [((n, 256), (256, 1), dtype) for n in counts]
+    written = [(combine["y.data"], combine["y.row_bytes"]) for combine in driver.launches[3::4]]
+    assert written == [(out.data_ptr(), 256 * out.itemsize) for out in outs]
+    assert len(set(written)) == 3
+
+
 def test_few_tokens_take_two_launches_except_in_the_deterministic_mode():
     call = layer("cpu", 1)
     with fake_hopper() as driver:

@@ -15,6 +15,8 @@ _NATIVE: Any = int, torch.SymInt
 
 
 def integer(op: str, name: str, value: int, least: int | None = 0) -> int:
+    if type(value) is int and (least is None or value >= least):
+        return value
     if not isinstance(value, INTEGERS):
         raise TypeError(f"{op}: `{name}` is {type(value).__name__}, but must be an integer")
     if least is not None and value < least:

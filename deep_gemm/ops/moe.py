@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,6 @@ from deep_gemm.reference import moe as reference
 MAX_WIDTH = 2**20  # Of hidden and of inner.
 
 _OP = "fp8_moe"
-_CHECK = Checker(_OP)
 _OWN_PLANS = 4  # Up to here every token adds so much work that each count has its own plan.
 
 
@@ -57,13 +57,16 @@ def fp8_moe(
     chooses from, helps to choose kernels. With `weights_on_input`, `topk_weights` multiply the token and not the
     result. `out` may be `x`.
     """
-    if out is None:
-        _CHECK.strided("x", x)
-        out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    _moe(
+    gate_up, gate_up_scales, gate_up_format = weights(_OP, "w_gate_up", w_gate_up)
+    down, down_scales, down_format = weights(_OP, "w_down", w_down)
+    new: Any = _moe(
         x,
-        *weights(_OP, "w_gate_up", w_gate_up),
-        *weights(_OP, "w_down", w_down),
+        gate_up,
+        gate_up_scales,
+        gate_up_format,
+        down,
+        down_scales,
+        down_format,
         topk_ids,
         topk_weights,
         bias_gate_up,
@@ -75,7 +78,7 @@ def fp8_moe(
         0 if total_experts is None else arguments.integer(_OP, "total_experts", total_experts, 1),
         bool(weights_on_input),
     )
-    return out
+    return new if out is None else out
 
 
 def most_tokens(tokens: int) -> int:
@@ -87,6 +90,7 @@ def most_tokens(tokens: int) -> int:
     _OP,
     label=_OP,
     writes=("out",),
+    allocates="out",
     in_place={"x": "out"},
     always_computes=True,
     ranges=lambda values: most_tokens(values["m"]),

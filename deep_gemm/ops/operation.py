@@ -34,7 +34,7 @@ from deep_gemm._C import Reader
 from deep_gemm.ops import library
 from deep_gemm.ops.call import Call
 from deep_gemm.ops.checks import Checker
-from deep_gemm.runtime import device, plan, settings
+from deep_gemm.runtime import device, memory, plan, settings
 from deep_gemm.runtime.reader import Kind, roles_of
 
 R = TypeVar("R")
@@ -48,6 +48,7 @@ class Operation(Generic[R]):
     label: What errors call the operation. By default that is the last argument.
     aliases: Maps the arguments to what errors call a tensor, where that is not its parameter's name.
     writes: The tensors that it writes. In compile mode it then launches nothing, unless `always_computes` is set.
+    allocates: An output that the caller may leave None. It is then a new matrix like the first tensor, and is returned.
     in_place: For an input, the output that it may be identical to. By default a `c` may be `d`.
     fake: Takes the function's arguments, with symbolic sizes, and returns empty results. One with none needs none.
     uses_kernels: False if the function runs on any device by itself.
@@ -65,6 +66,7 @@ class Operation(Generic[R]):
         label: str | None = None,
         aliases: Callable[[tuple[Any, ...]], Mapping[str, str]] = lambda _: {},
         writes: tuple[str, ...] = (),
+        allocates: str | None = None,
         in_place: Mapping[str, str] | None = None,
         always_computes: bool = False,
         fake: Callable[..., object] | None = None,
@@ -80,7 +82,9 @@ class Operation(Generic[R]):
         self._skippable = bool(writes) and not always_computes
         self.operator = library.register(name, function, writes, self._kernel, self._fake_kernel, self._op)
         roles = roles_of(self.operator._schema, rows or {}, any_strides or {}, numbers, in_place or {"c": "d"})
-        self._roles, self._reader = {role.name: (i, role) for i, role in enumerate(roles)}, Reader(roles)
+        self._roles = {role.name: (i, role) for i, role in enumerate(roles)}
+        self._reader = Reader([it._replace(kind=Kind.OPTIONAL_TENSOR) if it.name == allocates else it for it in roles])
+        self._new_name, self._new_position = allocates or "", self._roles[allocates][0] if allocates else None
         self._tensors = [
             (i, role.name, role.kind == Kind.TENSOR) for i, role in enumerate(roles) if role.kind >= Kind.TENSOR
         ]
@@ -110,6 +114,16 @@ class Operation(Generic[R]):
             if self._ranges is not None:
                 key = self, index, limits, signature, self._ranges(arguments), alignment
                 found = plan.cache.get(key)
+        new = None
+        if self._new_position is not None and args[self._new_position] is None:
+            if found is not None:  # The checks have passed, so this can take the shortest way.
+                rows, columns = args[0].shape
+                results = memory.allocator(index)((rows, columns), (columns, 1), args[0].dtype)
+                arguments[self._new_name] = results.data_ptr()
+                found.launch_with(stream, arguments)
+                return results  # type: ignore[no-any-return]
+            new, args = self._with_new_output(args)
+            arguments[self._new_name] = new.data_ptr()
         skip = self._skippable and settings.this_thread.compile_only
         if found is None:
             call = Call(
@@ -123,12 +137,21 @@ class Operation(Generic[R]):
         for position in self._outputs:
             if (output := args[position]) is not None:
                 _increment_version((output,))
-        return results  # type: ignore[no-any-return]
+        return results if new is None else new  # type: ignore[no-any-return]
+
+    def _with_new_output(self, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+        Checker(self._op(args)).strided(self._names(args)[0], args[0])
+        new = torch.empty_like(args[0], memory_format=torch.contiguous_format)
+        return new, tuple([new if i == self._new_position else x for i, x in enumerate(args)])
 
     def _dispatch(self, args: tuple[Any, ...]) -> R:
         if not is_dynamo_compiling() and _only_sets_the_default_device() and _has_no_subclass(args):
             with torch._C.DisableTorchFunction():
                 return self(*args)
+        if self._new_position is not None and args[self._new_position] is None:
+            new, args = self._with_new_output(args)
+            self(*args)
+            return new  # type: ignore[no-any-return]
         check = Checker(self._op(args))
         for position, name in self._names(args).items():
             check.strided(name, args[position])
