@@ -198,7 +198,7 @@ def test_a_gradient_is_refused_in_the_backward_pass(device, name):
 def test_every_option_under_torch_compile(device, in_place):
     def forward(call, limit):
         x = call["x"].clone()
-        y = fp8_moe(**call | {"x": x}, activation=SwiGLU(limit, 1.702, 1), out=x if in_place else None)
+        y = fp8_moe(**{**call, "x": x}, activation=SwiGLU(limit, 1.702, 1), out=x if in_place else None)
         return x if in_place else y
 
     torch._dynamo.reset()
