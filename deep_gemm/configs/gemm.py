@@ -70,6 +70,14 @@ class ActivatedOutput(NamedTuple):
     bias: View | None = None
 
 
+class Tails(NamedTuple):
+    """How two launches share the rows of groups: see `schedulers/m_grouped.cuh`."""
+
+    period: int = 0
+    most_rows: int = 0
+    takes_them: bool = False
+
+
 class RowGroups(NamedTuple):
     """Each group of rows has its own matrix of `b`."""
 
@@ -77,6 +85,7 @@ class RowGroups(NamedTuple):
     zero_padding: bool = False
     sources: Arg | None = None  # The address of each row's index in `a`, if they are to be gathered.
     claimed: Arg | None = None  # That of an int32 zero, with which CTAs may claim tiles as they become free.
+    tails: Tails = Tails()
 
 
 class KGroups(NamedTuple):

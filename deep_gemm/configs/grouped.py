@@ -84,17 +84,23 @@ def choose_m_grouped(problem: Problem, signal_columns: int = 0) -> Tactic:
     if problem.may_gather and not signal_columns and problem.m <= _most_swap_ab_rows(problem):
         return _few_rows(problem)
     options = [config for config in suitable(M_GROUPED, problem) if signal_columns in (0, config.columns)]
-    rows, few_tiles = _tile_rows(problem), problem.batches * ceil_div(problem.n, 128) < 3 * problem.sms
+    rows, few_tiles = _tile_rows(problem), _has_few_tiles(problem)
     config = min(options, key=lambda config: (abs(config.rows - rows), config.columns * (1 if few_tiles else -1)))
     multicast = config.rows > 64 and problem.may_multicast and ceil_div(problem.n, config.columns) % 2 == 0
     stream_b = problem.m <= config.rows and 2 * problem.batches * problem.m * problem.n <= _STREAMING_OUTPUT_BYTES
     return m_grouped_tactic(config, problem.sms, multicast, stream_b)
 
 
+def _has_few_tiles(problem: Problem) -> bool:
+    return problem.batches * ceil_div(problem.n, 128) < 3 * problem.sms
+
+
 def _most_swap_ab_rows(problem: Problem) -> int:
     """The standard kernel expands MXFP4 through shared memory, which only many rows and a long K repay."""
     if not problem.formats.packed:
-        return 40 if problem.formats == FP8 else 0
+        # In a wave or two, the standard kernel's narrower tiles fill the SMs better.
+        few_tiles = problem.is_linear and _has_few_tiles(problem)
+        return 40 if problem.formats == FP8 and not few_tiles else 0
     return 48 if not problem.is_linear else 96 if problem.k_blocks > 4 else 160
 
 

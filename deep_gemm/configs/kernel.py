@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from deep_gemm.configs import epilogues, loaders, mainloops, params, schedulers
+from deep_gemm.configs import epilogues, loaders, params, schedulers
 from deep_gemm.configs.arithmetic import align
 from deep_gemm.configs.formats import FP8, Formats
 from deep_gemm.configs.plugin import Plugin
@@ -19,7 +19,7 @@ _GEOMETRY = Struct.of(
     cluster=Struct.of(m=INT32, n=INT32, k=INT32),
     starts_early=INT32,
 )
-_TILE_QUEUE_BYTES = 384
+_TILE_QUEUE_BYTES = 48 * loaders.TILE_QUEUE_DEPTH
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,8 @@ class GemmConfig(ABC):
         return loaders.TMA
 
     @property
-    def expander(self) -> mainloops.Expander:
-        return mainloops.Mxfp4Expander() if self.formats.packed and not self.swap_ab else mainloops.Expander()
+    def expander(self) -> loaders.Expander:
+        return loaders.MXFP4_EXPANDER if self.formats.packed and not self.swap_ab else loaders.NO_EXPANDER
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -109,7 +109,7 @@ class GemmConfig(ABC):
         ]
         parts = *owned, self.handover_bytes, 16 * stages, queue
         end = 0
-        for size in parts:  # An empty struct takes a byte, and all others start at a multiple of 16.
+        for size in parts:  # An empty struct takes a byte, and the others start at a multiple of 16.
             end = align(end, 16) + size if size else end + 1
         return align(end, 1024)
 

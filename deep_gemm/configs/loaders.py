@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from deep_gemm.configs.tactic import Tactic
 
 GATE_RUN = 8  # See `kGateRun`.
+TILE_QUEUE_DEPTH = 8
 
 
 class Tma(Plugin):
@@ -31,7 +32,7 @@ class Tma(Plugin):
 
     def stage_bytes(self, config: GemmConfig) -> int:
         a, b = config.formats
-        b_bytes = a.row_bytes if config.expander.slices(config) else b.row_bytes
+        b_bytes = a.row_bytes if config.expander.warps else b.row_bytes
         return align(config.stage_blocks * (config.rows * a.row_bytes + config.columns * b_bytes), 1024)
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
@@ -90,11 +91,28 @@ def _gates_beside_ups(plain: TensorMap, n: int) -> TensorMap:
 def _packed_map(gemm: Gemm, config: GemmConfig) -> TensorMap:
     """Each 16 columns are two units: neighbours, or the gates and their up values."""
     (batch, pitch, _), unit = byte_strides(gemm.b.data), Mxfp4.unit_rows * Mxfp4.row_bytes
-    pairs, box_pairs = ceil_div(gemm.n, 16), config.columns // 16 // max(config.expander.slices(config), 1)
+    pairs, box_pairs = ceil_div(gemm.n, 16), config.columns // 16 // max(config.expander.warps, 1)
     strides = (times(pitch, pairs), pitch) if config.epilogue.gated else (pitch, times(pitch, 2))
     sizes = unit // 4, 2, pairs, ceil_div(gemm.k, Mxfp4.block_k), batches(gemm.b.data)
     box = unit // 4, 2, box_pairs, config.stage_blocks, 1
     return TensorMap("float32", gemm.b.data.address, sizes, (*strides, unit, batch or pitch), box, 0, 128)
+
+
+class Expander(Plugin):
+    """On its own, that of formats which need none."""
+
+    header = "tiles/shared.cuh"
+    warps: ClassVar[int] = 0
+
+    def cpp(self, config: GemmConfig) -> str:
+        return super().cpp(config) if self.warps else "NoExpander"
+
+
+class Mxfp4Expander(Expander):
+    header, template, warps = "loaders/mxfp4_expander.cuh", "Mxfp4Expander", 4
+
+    def shared_bytes(self, config: GemmConfig, stages: int) -> int:
+        return align(8 * stages, 16) + 4 * TILE_QUEUE_DEPTH * config.columns
 
 
 class ScaleLoader(Plugin):
@@ -190,3 +208,4 @@ TMA, NO_SCALES, RESIDENT_SCALES, STAGED_SCALES, GATHER = (
     StagedScales(),
     Gather(),
 )
+NO_EXPANDER, MXFP4_EXPANDER = Expander(), Mxfp4Expander()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from deep_gemm.configs.arithmetic import align
 from deep_gemm.configs.plugin import Plugin
 
 if TYPE_CHECKING:
@@ -40,22 +39,3 @@ class SwapAbLoop(Plugin):
 
     def arguments(self, config: GemmConfig) -> tuple[str, ...]:
         return ("Mxfp4Weights<Config>" if config.formats.packed else "SharedWeights<Config>",)
-
-
-class Expander(Plugin):
-    """On its own, that of formats which need none."""
-
-    header, template = "tiles/shared.cuh", "NoExpander"
-
-    def slices(self, config: GemmConfig) -> int:
-        return 0
-
-
-class Mxfp4Expander(Expander):
-    header, template = "mainloops/mxfp4_expander.cuh", "Mxfp4Expander"
-
-    def slices(self, config: GemmConfig) -> int:
-        return 4 * config.warpgroups
-
-    def shared_bytes(self, config: GemmConfig, stages: int) -> int:
-        return 4 * self.slices(config) * config.columns + align(8 * stages, 16)

@@ -66,7 +66,14 @@ class Dense(Scheduler):
 
 class MGrouped(Scheduler):
     name, header, template = "m_grouped", "schedulers/m_grouped.cuh", "MGroupedScheduler"
-    params = Struct.of(layout=GROUP_LAYOUT, claimed=POINTER, zero_padding=INT32, raster_group=INT32, even_waves=INT32)
+    params = Struct.of(
+        layout=GROUP_LAYOUT,
+        tails=Struct.of(period=INT32, most_rows=INT32, takes_them=INT32),
+        claimed=POINTER,
+        zero_padding=INT32,
+        raster_group=INT32,
+        even_waves=INT32,
+    )
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         assert isinstance(gemm.groups, RowGroups)
@@ -76,6 +83,7 @@ class MGrouped(Scheduler):
             **super().values(gemm, tactic),
             **layout,
             **claimed,
+            **under("tails", gemm.groups.tails._asdict()),
             "zero_padding": gemm.groups.zero_padding,
             "even_waves": tactic.even_waves,
         }

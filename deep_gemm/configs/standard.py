@@ -35,18 +35,19 @@ class StandardConfig(GemmConfig):
 
     @property
     def threads(self) -> int:
-        return 128 * (self.warpgroups + 1)
+        return 128 * (self.warpgroups + 1) + 32 * self.expander.warps
 
     @property
     def producer_registers(self) -> int:
-        crowded = self.warpgroups == 3 or (self.steps > 1 and self.warpgroups == 1)
+        expands = self.expander.warps > 0 and not self.epilogue.gated
+        crowded = self.warpgroups == 3 or (self.steps > 1 and (self.warpgroups == 1 or expands))
         return 32 if crowded else 40
 
     @property
     def math_registers(self) -> int:
         """What the producers leave. A kernel of two warpgroups shares its SM with another."""
-        total = 256 if self.threads == 256 else 512
-        return (total - self.producer_registers) // self.warpgroups // 8 * 8
+        total, producers = 256 if self.threads == 256 else 512, self.threads // 128 - self.warpgroups
+        return (total - producers * self.producer_registers) // self.warpgroups // 8 * 8
 
     @property
     def constants(self) -> dict[str, int | str]:
@@ -62,8 +63,6 @@ class StandardConfig(GemmConfig):
     def main_loop(self) -> Plugin:
         if not self.formats.scaled:
             return mainloops.Bf16Loop()
-        if self.formats.packed:
-            return mainloops.Promoting(1, 0)  # Its expander runs under the wgmmas.
         # What a math thread has left beside its total and one partial product.
         partial = self.step_columns // 2
         spare, per_column = self.math_registers - (self.steps + 1) * partial, self.formats.scale_for_each_column

@@ -14,6 +14,7 @@ from deep_gemm.configs.tactic import ClusterShape, Tactic
 
 ROWS = {FP8: (8, 16), MXFP4: (8,)}  # With more, sorting the pairs is faster.
 
+_WHOLE_SM_BYTES = 155_000  # No second CTA of this size fits beside it.
 _CASTING = loaders.Casting()
 
 
@@ -52,33 +53,33 @@ def suits(layer: Layer, limits: Limits) -> bool:
 
 
 def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
+    """With little work, the second GEMM starts beside the first. With more, it matters more that it has every SM."""
     up, down = _formats(layer)
     rows = min(rows for rows in ROWS[up] if rows >= layer.max_tokens)
+    first, second = _first(up, rows, layer.activation.gated), _second(down, rows)
+    tiles = layer.expected_experts * ceil_div(fixed(layer.gate_up.data.shape[1]), WGMMA_M)
+    is_little = 2 * tiles <= 3 * limits.sms and layer.max_tokens == 1
+    pairs = limits.sms > 1 and limits.max_cluster > 1 and (is_little or layer.hidden >= 4096)
+
+    if not limits.all_sms or rows > 8 or (up.packed and 2 * tiles <= limits.sms):
+        beside = tactic(first, limits.sms // (1 + pairs) * (1 + pairs), 1 + pairs)
+        return beside, _split(
+            layer, limits, second, params.HALF_SHARED_BYTES if down.packed else params.THIRD_SHARED_BYTES
+        )
+    twice = tactic(first, 2 * limits.sms, 1 + pairs, params.THIRD_SHARED_BYTES)
+    return twice, _split(layer, limits, second, params.THIRD_SHARED_BYTES if is_little else _WHOLE_SM_BYTES)
+
+
+def _split(layer: Layer, limits: Limits, config: SwapAbConfig, room: int) -> Tactic:
+    """Splits K as far as gives each CTA an SM. A cluster stays within one GPC of 16 or 18, which may leave some over."""
     columns = ceil_div(layer.hidden, WGMMA_M)
-    splits = max(min(limits.sms // columns, limits.max_cluster), 1)
-    second = tactic(
-        _second(down, rows),
-        columns * splits,
-        splits,
-        params.HALF_SHARED_BYTES if down.packed else params.THIRD_SHARED_BYTES,
-    )
-    return _choose_first(layer, limits, _first(up, rows, layer.activation.gated)), second
 
+    def fits(splits: int) -> bool:
+        shares_sms = room <= params.HALF_SHARED_BYTES or splits <= 2
+        return columns * splits <= (limits.sms if shares_sms else limits.sms * (16 // splits * splits) // 17)
 
-def _choose_first(layer: Layer, limits: Limits, config: SwapAbConfig) -> Tactic:
-    """One CTA on each SM leaves room for the second GEMM's, which then loads its first weights meanwhile."""
-    columns = ceil_div(fixed(layer.gate_up.data.shape[1]), WGMMA_M)
-    tiles, most = layer.expected_experts * columns, min(layer.max_pairs, layer.choices.experts) * columns
-    if 2 * tiles <= limits.sms and limits.max_cluster > 1:
-        return tactic(config, min(2 * most, limits.sms // 2 * 2), 2)
-    if (
-        limits.all_sms
-        and layer.hidden < 4096
-        and limits.sms < tiles
-        and (config.formats.packed or tiles <= 3 * limits.sms)
-    ):
-        return tactic(config, min(most, 2 * limits.sms), room=params.THIRD_SHARED_BYTES)  # Too short for two waves.
-    return tactic(config, min(most, limits.sms))
+    splits = max(filter(fits, range(1, limits.max_cluster + 1)), default=1)
+    return tactic(config, columns * splits, splits, room if fits(splits) else params.THIRD_SHARED_BYTES)
 
 
 def _formats(layer: Layer) -> tuple[Formats, Formats]:

@@ -1,4 +1,4 @@
-"""A layer in four launches: sort the (token, slot) pairs by expert, two ragged GEMMs, and combine."""
+"""A layer in four steps: sort the (token, slot) pairs by expert, two ragged GEMMs, and combine."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from deep_gemm.configs import epilogues, grouped
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.experts.layer import Buffers, Layer
 from deep_gemm.configs.formats import FP8, Formats
-from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, RowGroups, Store, fixed
+from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, RowGroups, Store, Tails, fixed
 from deep_gemm.configs.launch import Arg, Launch, Limits, Step, Values, View, under
 from deep_gemm.configs.params import (
     BLOCK,
@@ -29,7 +29,7 @@ from deep_gemm.jit.spec import KernelSpec
 MAX_TOP_K = 1024  # The dispatch gives a thread to each slot of a token, as it does to each expert.
 
 _MOST_GATHERING_COLUMNS = 1024
-PREFETCH = 6 << 20, 8 << 20
+_PREFETCHED_WEIGHTS = 8 << 20, 12 << 20  # Before the dispatch's wait, and at its end.
 
 DISPATCH = KernelSpec(
     name="moe_dispatch",
@@ -121,9 +121,25 @@ def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[S
     return [
         *scratch,
         Launch(DISPATCH, dispatch, (min(layer.max_tokens, limits.sms),)),  # Every CTA reads all the ids.
-        *first.launches(Gemm(tokens, layer.gate_up, activated, RowGroups(layout, sources=sources, claimed=claimed))),
+        *_first_launches(
+            Gemm(tokens, layer.gate_up, activated), RowGroups(layout, False, sources, claimed), first, limits
+        ),
         *second.launches(Gemm(inner, layer.down, down, RowGroups(layout), starts_early=True)),
         combine(outputs, rows.address, weights, layer.out, layer.top_k, layer.max_tokens, local_pairs, limits),
+    ]
+
+
+def _first_launches(gemm: Gemm, groups: RowGroups, first: Tactic, limits: Limits) -> list[Launch]:
+    """A standard tile expands all its MXFP4 weights however few rows it has, so short ones go to the swap-AB kernel."""
+    if first.config.swap_ab or not gemm.formats.packed:
+        return first.launches(gemm._replace(groups=groups))
+    short = grouped.choose_m_grouped(Problem.of(gemm, 1, limits))._replace(even_waves=False)
+    whole, tails = (
+        groups._replace(tails=Tails(first.config.rows, short.config.rows, takes)) for takes in (False, True)
+    )
+    return [
+        *first.launches(gemm._replace(groups=whole)),
+        *short.launches(gemm._replace(groups=tails, starts_early=True)),
     ]
 
 
@@ -135,8 +151,8 @@ def _prefetch(layer: Layer, first: Tactic) -> Values:
     if not first.config.swap_ab or layer.expected_rows < 1.5:
         return {}
     lines = ((experts - 1) * fixed(pitch) + matrix) // 128
-    early = min(PREFETCH[0] // 128, lines)
-    return {"weights": weights.data.address, "early_lines": early, "late_lines": min(PREFETCH[1] // 128, lines - early)}
+    early, late = (min(count // BLOCK * weights.format.row_bytes // 128, lines // 2) for count in _PREFETCHED_WEIGHTS)
+    return {"weights": weights.data.address, "early_lines": early, "late_lines": late}
 
 
 def combine(

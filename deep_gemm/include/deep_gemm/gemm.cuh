@@ -22,10 +22,12 @@ struct Gemm {
     using Shared = SharedStorage<Config>;
 
     // The math warpgroups come first, then a producer warpgroup whose four warps each have a role of their own.
-    // A scale loader of two warps also takes the padding filler's, so its layout may have no padding.
-    enum Role { kPaddingFiller, kTileScheduler, kScaleLoader, kOperandLoader };
+    // A scale loader of two warps also takes the padding filler's, so its layout may have no padding. An expander's
+    // warps come last.
+    enum Role { kPaddingFiller, kTileScheduler, kScaleLoader, kOperandLoader, kFirstExpander };
 
-    static constexpr int kThreads = 128 * (Shape::kWarpgroups + 1), kSharedBytes = sizeof(Shared);
+    static constexpr int kThreads = 128 * (Shape::kWarpgroups + 1) + 32 * Expander::kWarps,
+                         kSharedBytes = sizeof(Shared);
     static constexpr int kMinBlocks = kThreads == 256 ? 2 : 1;
     static constexpr int kProducerRegisters = Config::kProducerRegisters, kMathRegisters = Config::kMathRegisters;
     static_assert(ScaleLoader::kWarps <= 2);
@@ -60,7 +62,7 @@ struct Gemm {
 
 private:
     DG_DEVICE static void init_barriers(const ClusterShape& cluster, Shared& shared, int warp) {
-        init_ring(shared.queue.barriers, warp, 1, Shape::kMathWarps + 1 + ScaleLoader::kWarps);
+        init_ring(shared.queue.barriers, warp, 1, Shape::kMathWarps + 1 + ScaleLoader::kWarps + Expander::kWarps);
         init_ring(shared.barriers, warp, 1 + ScaleLoader::kArrivals, Shape::kMathWarps * cluster.multicast_size());
         if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster), Scheduler::init(shared.scheduler);
         if (threadIdx.x == 64) Expander::init(shared.expander);
@@ -72,8 +74,10 @@ private:
             role == kPaddingFiller ? fill_padding(params) : schedule(params, shared, first);
         } else if (role <= kScaleLoader) {
             if constexpr (ScaleLoader::kWarps > 0) ScaleLoader::run(params, shared, first, role == kPaddingFiller);
-        } else {
+        } else if (role == kOperandLoader || !Expander::kWarps) {
             load(params, shared, first);
+        } else if constexpr (Expander::kWarps > 0) {
+            Expander::run(params, shared, role - kFirstExpander);
         }
     }
 

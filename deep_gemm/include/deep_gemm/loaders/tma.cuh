@@ -38,9 +38,10 @@ class TmaLoader {
     static constexpr int kBlocks = Shape::kStageBlocks;
     static constexpr bool kLoadsA = !Config::ScaleLoader::kLoadsRows;
     static constexpr bool kMayMulticast = !Shape::kSwapAB && !Epilogue::kSplitK;
-    // Packed weights lie in units of eight rows, and an expander wants each slice of them in a box of its own.
+    // Packed weights lie in units of eight rows, and an expander wants those of each of its warps in a box of their
+    // own.
     static constexpr int kUnitRows = B::kPacked ? 8 : 1,
-                         kPackedBoxes = Config::Expander::kSlices ? Config::Expander::kSlices : 1;
+                         kPackedBoxes = Config::Expander::kWarps ? Config::Expander::kWarps : 1;
     // The most boxes that make up an operand's part of a stage.
     static constexpr int kBoxesA = Scheduler::kRaggedRows ? 4 : A::kTransposed ? Shape::kRows / kWgmmaM : 1;
     static constexpr int kBoxesB = B::kTransposed ? Shape::kColumns / kWgmmaM : 1;
@@ -70,7 +71,7 @@ public:
 
     struct alignas(1024) Stage {
         uint8_t a[kBlocks][Shape::kRows][A::kRowBytes],
-            b[kBlocks][Shape::kColumns][Config::Expander::kSlices ? kBlockK : B::kRowBytes];
+            b[kBlocks][Shape::kColumns][Config::Expander::kWarps ? kBlockK : B::kRowBytes];
     };
 
     // The math warps call this. The tile comes by value: reading it in the loop would cost them their uniform
@@ -189,7 +190,7 @@ private:
 
     // The map's dimensions are a unit's words, two units for each 16 columns, those pairs, blocks of K and matrices.
     DG_DEVICE void load_packed(const Source& from, Stage& stage, Barrier& full, int block) {
-        constexpr int kRows = Shape::kColumns / kPackedBoxes, kOffset = Config::Expander::kCodesOffset;
+        constexpr int kRows = Shape::kColumns / kPackedBoxes, kOffset = kRows * (sizeof(stage.b[0][0]) - B::kRowBytes);
 #pragma unroll
         for (int row = 0; row < Shape::kColumns; row += kRows)
             if (cute::elect_one_sync())

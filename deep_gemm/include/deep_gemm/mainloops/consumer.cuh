@@ -14,11 +14,14 @@ class Consumer {
     static constexpr bool kMayBeShort = Config::Scheduler::kRaggedRows && Shape::kRowSteps > 1;
     static_assert(!kMayBeShort || Shape::kColumnSteps == 1);
 
+    // A tile is stored under the next one's first wgmma, if there are registers for both.
+    static constexpr bool kStoresLate = !Epilogue::kSplitK && !(Epilogue::kGated && Config::Expander::kWarps);
+
 public:
     DG_DEVICE Consumer(const GemmParams<Config>& params, SharedStorage<Config>& shared, int warp)
         : queue_(shared.queue),
-
-          reader_(params, shared, warp),
+          expander_(shared.expander),
+          reader_(params.geometry, shared, warp / 4),
           epilogue_(params.epilogue, params.geometry, shared.epilogue, warp),
           warp_(warp) {
         // Or the ptxas of CUDA 12.8 serialises the BF16 wgmmas.
@@ -28,12 +31,10 @@ public:
 
     DG_DEVICE void run() {
         wait_for_previous_grid();
-        reader_.prepare_next();
         for (;; ++index_) {
             const Tile& tile = queue_.wait(index_);
             const int rows = uniform(tile.rows), k_blocks = uniform(tile.k_blocks);
             const int own_blocks = rows > Shape::step_row(warp_ / 4, 0) ? k_blocks : 0;
-            if (own_blocks > 0) reader_.expander.begin(tile);
             if (kMayBeShort && rows <= Shape::step_row(warp_ / 4, 1))
                 multiply<typename Config::MainLoop::Short>(tile, own_blocks);
             else
@@ -42,8 +43,13 @@ public:
             if (own_blocks == 0)
                 skip(tile, k_blocks);
             else
-                reader_.expander.finish(totals_);
+                Config::Expander::finish(expander_, index_, totals_);
             if constexpr (Epilogue::kSplitK) return store(tile, 0, Shape::kSteps);
+            if constexpr (!kStoresLate) {
+                store(tile, 0, Shape::kSteps);
+                queue_.release(index_);
+                partial_ = {};  // So that the epilogue may use its registers.
+            }
         }
         epilogue_.finish();
     }
@@ -54,7 +60,7 @@ private:
         int scale_row = Shape::step_row(warp_ / 4, 0) + warp_ % 4 * kWarpRows + fresh_lane_index() / 4;
         if constexpr (Config::FormatA::kScaled) scale_row += Config::ScaleLoader::first_row(tile);
         Loop{{reader_, totals_, partial_, scale_row}}.run(k_blocks, [&](int begin, int end) {
-            if constexpr (!Epilogue::kSplitK) store_previous(begin, end);
+            if constexpr (kStoresLate) store_previous(begin, end);
         });
     }
 
@@ -68,7 +74,7 @@ private:
             totals_[step].fence_operand();
         }
 #pragma unroll 1
-        for (int block = 0; block < k_blocks; ++block) reader_.release(reader_.acquire()), reader_.prepare_next();
+        for (int block = 0; block < k_blocks; ++block) reader_.release(reader_.acquire());
     }
 
     DG_DEVICE void store_previous(int begin, int end) {
@@ -84,7 +90,7 @@ private:
     }
 
     TileQueue& queue_;
-
+    const typename Config::Expander::Shared& expander_;
     StageReader<Config> reader_;
     Epilogue epilogue_;
     const int warp_;

@@ -13,7 +13,7 @@ struct OverlappedLoop {
     using Short = OverlappedLoop;
     using Scales = Promotion<Config, kRowSteps, kHeldColumns>;
 
-    static_assert(Shape::kSteps == 1 && !Scales::kReadsStageLate && !Config::Expander::kSlices);
+    static_assert(Shape::kSteps == 1 && !Scales::kReadsStageLate);
 
     struct Block {
         typename Shape::Values& product;

@@ -15,9 +15,8 @@ struct PromotingLoop {
 
     static constexpr int kSteps = kRowSteps * Shape::kColumnSteps;
     // Fewer than three warpgroups have no time to wait for a stage between two wgmmas. They do so under one, if their
-    // registers hold the scales of two blocks, and that time is not needed to expand the stage.
-    static constexpr bool kLooksAhead =
-        Shape::kWarpgroups < 3 && Config::FormatB::kScaleRows > 1 && !Config::Expander::kSlices;
+    // registers hold the scales of two blocks.
+    static constexpr bool kLooksAhead = Shape::kWarpgroups < 3 && Config::FormatB::kScaleRows > 1;
 
     struct Block {
         Promotion<Config, kRowSteps, kHeldColumns> scales;
@@ -58,7 +57,6 @@ struct PromotingLoop {
             const bool last = step == kSteps - 1;
             if (live) state.reader.start_product(own.stage, step, state.partial);
             meanwhile(step);
-            if (live) state.reader.prepare_next(step, kSteps);
             if (kLooksAhead && last) block = acquire(has_next);
             cute::warpgroup_wait<0>();
             state.partial.fence_operand();

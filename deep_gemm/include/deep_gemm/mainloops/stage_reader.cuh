@@ -14,26 +14,23 @@ class StageReader {
     static_assert(!Config::ScaleLoader::kStoresRows);
 
 public:
-    DG_DEVICE StageReader(const GemmParams<Config>& params, SharedStorage<Config>& shared, int warp)
-        : expander(params, shared, warp),
-          shared_(shared),
-          stages_(params.geometry.stages),
-          a_(TileAddress::of(shared.stages()->a[0][warp / 4 * kWgmmaM])),
+    DG_DEVICE StageReader(const Geometry& geometry, SharedStorage<Config>& shared, int warpgroup)
+        : shared_(shared),
+          stages_(geometry.stages),
+          a_(TileAddress::of(shared.stages()->a[0][warpgroup * kWgmmaM])),
           b_(TileAddress::of(shared.stages()->b)),
-          releases_(lane_index() < params.geometry.cluster.multicast_size()),
-          empty_(shared.barriers->empty.remote(
-              params.geometry.cluster.multicast_size() > 1 ? lane_index() % 2 : cute::block_rank_in_cluster())) {}
+          releases_(lane_index() < geometry.cluster.multicast_size()),
+          empty_(shared.barriers->empty.remote(geometry.cluster.multicast_size() > 1 ? lane_index() % 2
+                                                                                     : cute::block_rank_in_cluster())) {
+    }
 
     // Waits for the next stage's data and returns its index.
     DG_DEVICE uint32_t acquire() {
-        expander.ready(ring_.stage).wait(ring_.phase);
+        Config::Expander::ready(shared_, ring_.stage).wait(ring_.phase);
         const uint32_t stage = ring_.stage;
         ring_.advance(stages_);
         return stage;
     }
-
-    // A warp calls this for each part once at its start, and once after each `acquire`.
-    DG_DEVICE void prepare_next(int part = 0, int parts = 1) { expander.prepare(ring_, part, parts); }
 
     // Tells each CTA that writes into the stage that this warp has read all of it.
     DG_DEVICE void release(uint32_t stage) {
@@ -52,8 +49,6 @@ public:
     DG_DEVICE TileAddress a(uint32_t stage, int step) const { return at(a_, stage, Shape::step_row(0, step)); }
     DG_DEVICE TileAddress b(uint32_t stage, int step) const { return at(b_, stage, Shape::step_column(step)); }
     DG_DEVICE const auto& scales(uint32_t stage) const { return shared_.scales.stages[stage][0]; }
-
-    typename Config::Expander expander;
 
 private:
     DG_DEVICE static TileAddress at(TileAddress first, uint32_t stage, int row) {

@@ -16,8 +16,20 @@ struct MGroupedScheduler : SchedulerDefaults {
 
     static constexpr bool kRaggedRows = true;
 
+    // Two launches on packed weights may share a layout of ends. One then takes the tails, and the other the rest.
+    struct Tails {
+        uint32_t period, most_rows;  // A tail is what a group has past a multiple of `period`, if no more than this.
+        int takes_them;
+
+        DG_DEVICE void cut(Extent& rows) const {
+            const uint32_t rest = rows.size() & (period - 1), tail = rest <= most_rows ? rest : 0;
+            takes_them ? rows.begin = rows.end - tail : rows.end -= tail;
+        }
+    };
+
     struct Params {
         GroupLayout layout;
+        Tails tails;  // With zeros, there are none. The period is a power of two.
         // Null, or a zero. CTAs then claim tiles as they become free, which keeps those that share weights in step.
         // It needs clusters of one, and a layout with no row ids.
         int* claimed;
@@ -56,6 +68,7 @@ struct MGroupedScheduler : SchedulerDefaults {
         uint32_t phase = 0;
         Extent mine;
         for (ExtentWalk walk(layout); walk.next(mine);) {
+            if constexpr (Config::FormatB::kPacked) params.tails.cut(mine);
             const int tiles_end = warp_running_sum(ceil_div(mine.size(), Shape::kRows) * columns);
             while (const uint32_t ahead = __ballot_sync(kAllLanes, index < tiles_end)) {
                 const int owner = __ffs(ahead) - 1;

@@ -5,6 +5,24 @@
 
 namespace deep_gemm {
 
+// An expander is a warpgroup of the standard kernel that turns a stage's stored weights into what the wgmma reads.
+// Most formats need none.
+struct NoExpander {
+    static constexpr int kWarps = 0;
+
+    using Shared = Nothing;
+
+    DG_DEVICE static void init(Shared&) {}
+
+    template <class Storage>
+    DG_DEVICE static Barrier& ready(Storage& shared, uint32_t stage) {
+        return shared.barriers[stage].full;
+    }
+
+    template <class Totals>
+    DG_DEVICE static void finish(const Shared&, uint32_t index, Totals&) {}
+};
+
 // The launch decides how many stages follow this.
 template <class Config>
 struct alignas(1024) SharedStorage {
@@ -33,32 +51,6 @@ struct GemmParams {
     Geometry geometry;
     typename Config::Scheduler::Params scheduler;
     typename Config::ScaleLoader::Params scales;
-};
-
-// An expander turns a stage's stored weights into what the standard kernel's wgmmas read. Each math warp makes one.
-// Most formats need none.
-template <class Config>
-struct NoExpander {
-    static constexpr int kSlices = 0, kCodesOffset = 0;  // Of a stage's rows of `b`, and where in each TMA puts them.
-
-    using Shared = Nothing;
-
-    DG_DEVICE static void init(Shared&) {}
-
-    DG_DEVICE NoExpander(const GemmParams<Config>&, SharedStorage<Config>& shared, int warp) : shared(shared) {}
-
-    // What says that a stage can be multiplied.
-    DG_DEVICE Barrier& ready(uint32_t stage) const { return shared.barriers[stage].full; }
-
-    // Does one of the equal parts of its work on the stage that the warp will take next, if there is one.
-    DG_DEVICE void prepare(const RingCursor& next, int part, int parts) {}
-
-    // Before a tile's first block, and after its last.
-    DG_DEVICE void begin(const Tile&) const {}
-    template <class Totals>
-    DG_DEVICE void finish(Totals&) const {}
-
-    SharedStorage<Config>& shared;
 };
 
 }  // namespace deep_gemm
