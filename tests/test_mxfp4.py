@@ -237,3 +237,12 @@ def test_torch_compile(device):
     y = torch.compile(step, fullgraph=True, backend="aot_eager")(codes, scales)
     assert_same_bits(case.d, expected[0])
     assert_same_bits(y, expected[1])
+
+
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("sizes", [(20, 128, 129, 185), (0, 184, 256 + 64, 66)])
+def test_experts_with_tails_of_every_kind(device, sizes, gated):
+    """Only a tail, no tail, the shortest and the longest, and one too long for the swap-AB kernel."""
+    experts = Experts(device, sum(sizes) // 2, gated=gated)
+    experts.ids = torch.arange(4).repeat_interleave(torch.tensor(sizes)).view(2, -1).T.contiguous().to(device)
+    experts.run()

@@ -71,7 +71,7 @@ def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
 
 
 def _split(layer: Layer, limits: Limits, config: SwapAbConfig, room: int) -> Tactic:
-    """Splits K as far as gives each CTA an SM. A cluster stays within one GPC of 16 or 18, which may leave some over."""
+    """Splits K as far as gives each CTA an SM. A cluster stays within a GPC of 16 or 18, which may leave some over."""
     columns = ceil_div(layer.hidden, WGMMA_M)
 
     def fits(splits: int) -> bool:

@@ -28,7 +28,7 @@ public:
     DG_DEVICE SplitKEpilogue(const Params& params, const Geometry& geometry, Shared& shared, int warp)
         : output_(params.output),
           sum_(shared, warp, geometry.cluster.k),
-          plain_(output_.is_plain() && output_.terms.are_trivial<Config>()) {}
+          plain_(uniform<int>(output_.is_plain() && output_.terms.are_trivial<Config>())) {}
 
     // Every math warp calls this, even if its own rows are dead: it sums for the others.
     DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values (&totals)[Shape::kSteps]) {
@@ -53,7 +53,7 @@ private:
 
     const LinearOutput& output_;
     Sum sum_;
-    const bool plain_;
+    const int plain_;  // In this form, its path comes first in the code and is fetched in time.
 };
 
 }  // namespace deep_gemm
