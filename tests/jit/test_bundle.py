@@ -27,7 +27,9 @@ def package(machine, wheel):
 
 
 def test_pip_installs_it_and_nothing_is_compiled_or_written(machine, wheel):
-    pytest.importorskip("pip")
+    # Importing pip here would turn off the distutils of setuptools, which Inductor needs in later tests.
+    if subprocess.run([sys.executable, "-c", "import pip"], capture_output=True).returncode:
+        pytest.skip("needs pip")
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-index", "-t", machine.site, wheel], check=True)
     machine.nvcc.unlink()
     assert machine.run("[load(value) for value in range(3)]").stderr == ""
