@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from deep_gemm.configs.arithmetic import align
 from deep_gemm.configs.gemm import Activation, Choices, Operand, fixed
 from deep_gemm.configs.launch import Arg, Scratch, View
 
@@ -65,7 +66,7 @@ class Buffers(list[Scratch]):
         for size in reversed(shape):
             strides.insert(0, size * strides[0])
         if column_major:
-            pitch = shape[0] + -shape[0] % 4
+            pitch = align(shape[0], 4)
             strides = [pitch * shape[1], 1, pitch]
         view = View(Arg(name), dtype, shape, tuple(strides[1:]))
         self.append(Scratch(name, strides[0] * view.itemsize))

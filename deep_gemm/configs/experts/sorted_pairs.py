@@ -75,7 +75,8 @@ def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
     if not first.config.swap_ab:
         # Each tile of columns gathers its rows again, whereas the dispatch would copy them once for each pair.
         gathers = up.n <= _MOST_GATHERING_COLUMNS and layer.expected_pairs_per_token >= 2 and not layer.weights_on_input
-        config = (*grouped.suitable(grouped.GATHERING * gathers, up), first.config)[0]
+        gathering = grouped.suitable(grouped.GATHERING, up)
+        config = gathering[0] if gathers and gathering else first.config
         first = grouped.m_grouped_tactic(config, limits.sms, False, first.stream_b)._replace(claims_tiles=up.m > 100)
     return first, second
 
