@@ -236,3 +236,13 @@ def test_a_first_call_starts_on_the_kernels_of_other_token_counts(monkeypatch):
         for tokens in (1, 13, 30, 50, 100, 300, 3000):
             fp8_moe(**weights | moe.inputs("cpu", tokens, 3, 5, 256))
     assert {launch.spec for launch in driver.launches} <= {*started[0]()}
+
+
+def test_print_configs_names_only_the_kernels_of_the_call(monkeypatch, caplog):
+    monkeypatch.setenv("DG_PRINT_CONFIGS", "1")
+    monkeypatch.setattr(deep_gemm.ops.gemm.planning, "_seen", {})
+    with fake_hopper() as driver, monkeypatch.context() as patch:
+        patch.setattr(jit, "compile_in_background", lambda specs: specs())
+        fp8_moe(**layer("cpu", 1))
+    (message,) = caplog.messages
+    assert [launch.name in message for launch in driver.launches] == [True, True]

@@ -14,7 +14,7 @@ from deep_gemm.configs.experts.layer import Layer
 from deep_gemm.configs.experts.sorted_pairs import MAX_TOP_K
 from deep_gemm.configs.gemm import Choices
 from deep_gemm.configs.launch import Launch, Limits, Step
-from deep_gemm.jit.spec import KernelSpec
+from deep_gemm.jit import KernelSpec, environment
 from deep_gemm.ops import activations, arguments, expert_weights
 from deep_gemm.ops.activations import SIZE_MULTIPLE
 from deep_gemm.ops.call import Call, most_rows
@@ -170,7 +170,8 @@ def _steps(call: Call, count: int) -> list[Step]:
         max_tokens=most_tokens(len(call["x"])),
         total_experts=max(total, count),
     )
-    steps = experts.steps(layer, limits)
+    (first_gemm, second_gemm), steps = experts.plan(layer, limits)
+    environment.report("DG_PRINT_CONFIGS", f"up to {layer.max_tokens} tokens: {first_gemm}; then {second_gemm}")
     planning.warm_up(_specs(steps), lambda: _specs_for_any_tokens(layer, limits))
     return [*copy_gate_up, *copy_down, *steps]
 
@@ -181,7 +182,7 @@ def _specs(steps: list[Step]) -> list[KernelSpec]:
 
 def _specs_for_any_tokens(layer: Layer, limits: Limits) -> list[KernelSpec]:
     counts = layer.max_tokens, *range(1, _OWN_PLANS + 1), *catalog.buckets(planning.WARM_UP_ROWS)
-    plans = (experts.steps(layer._replace(max_tokens=count), limits) for count in counts)
+    plans = (experts.plan(layer._replace(max_tokens=count), limits)[1] for count in counts)
     return list(dict.fromkeys(spec for steps in plans for spec in _specs(steps)))
 
 
