@@ -12,6 +12,7 @@ from deep_gemm.configs.logits import HEAD_DIMS, HEADS, MAX_NEXT_N, PAGE_KEYS
 from deep_gemm.ops.call import Call, dtype_name
 from deep_gemm.ops.checks import TMA_ALIGNMENT, Checker
 from deep_gemm.ops.operation import operation
+from deep_gemm.ops.strides import dense_copy, fits_tma, has_aligned_rows
 from deep_gemm.reference import logits as reference
 
 _ROW_ALIGNMENT = 1024  # Bytes. Callers' top-k kernels read whole aligned rows.
@@ -64,8 +65,9 @@ def dense(
     if not call.on_gpu:
         reference.dense(q, keys, scales, weights, starts, ends, out[:, :columns], from_start=window > 0)
     elif rows and count:
-        scales, weights = scales.clone() if scales.data_ptr() % TMA_ALIGNMENT else scales, _readable(weights)
-        call.arguments |= _query_values(weights, out, columns)
+        scales = scales if has_aligned_rows(scales) else dense_copy(scales)
+        weights = weights if fits_tma(weights) else dense_copy(weights)
+        call.arguments |= _query_values(weights, out) | {"columns": columns}
         call.run_by_key((heads, head_dim, dtype, clean), steps, scales=scales.data_ptr(), count=count, window=window)
     return out
 
@@ -112,10 +114,10 @@ def paged(
     elif requests and columns:
         if pages == 0:  # A tensor map cannot be empty, so it gets one page of NaNs.
             cache, pages = cache.new_full((1, *cache.shape[1:]), 0xFF), 1
-        address, weights = cache.data_ptr(), _readable(weights)
-        call.arguments |= _query_values(weights, out, columns)
+        address, weights = cache.data_ptr(), weights if fits_tma(weights) else dense_copy(weights)
+        call.arguments |= _query_values(weights, out)
         call.arguments |= {"cache": address, "scales": address + page_keys * head_dim, "page_bytes": cache.stride(0)}
-        call.arguments |= {"pages": pages, "table_pitch": table_pitch, "width": width}
+        call.arguments |= {"pages": pages, "table_pitch": table_pitch, "width": width, "columns": columns}
         key = heads, head_dim, dtype, clean, next_n, page_keys, per_row
         call.run_by_key(key, steps, max_length=min(columns, width * page_keys))
     return out
@@ -131,25 +133,9 @@ def _queries(heads: int, head_dim: int, dtype: torch.dtype, clean: bool) -> kern
     )
 
 
-def _query_values(weights: Tensor, out: Tensor, columns: int) -> dict[str, int]:
-    rows, pitch = out.shape
-    at_weights, at_out, stride = weights.data_ptr(), out.data_ptr(), weights.stride()[0]
-    return {
-        "weights": at_weights,
-        "weights_pitch": stride,
-        "out": at_out,
-        "rows": rows,
-        "columns": columns,
-        "pitch": pitch,
-    }
-
-
-def _readable(weights: Tensor) -> Tensor:
-    """`weights`, or a copy if TMA cannot read them where they are."""
-    pitch, head_stride = weights.stride()
-    if head_stride != 1 or (weights.data_ptr() | 4 * pitch) % TMA_ALIGNMENT or pitch < weights.shape[1]:
-        return weights.new_empty(weights.shape).copy_(weights)
-    return weights
+def _query_values(weights: Tensor, out: Tensor) -> dict[str, int]:
+    (rows, pitch), addresses = out.shape, {"weights": weights.data_ptr(), "out": out.data_ptr()}
+    return addresses | {"weights_pitch": weights.stride(0), "rows": rows, "pitch": pitch}
 
 
 def _check_queries(check: Checker, q: Tensor, dims: int, weights: Tensor) -> torch.Size:

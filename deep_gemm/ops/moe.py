@@ -18,10 +18,11 @@ from deep_gemm.jit import KernelSpec, environment
 from deep_gemm.ops import activations, arguments, expert_weights
 from deep_gemm.ops.activations import SIZE_MULTIPLE
 from deep_gemm.ops.call import Call, most_rows
-from deep_gemm.ops.checks import FLOAT_DTYPES, MAX_SIZE, TMA_ALIGNMENT, Checker
+from deep_gemm.ops.checks import FLOAT_DTYPES, MAX_SIZE, Checker
 from deep_gemm.ops.gemm import planning
 from deep_gemm.ops.gemm.operands import Weights, weights
 from deep_gemm.ops.operation import operation
+from deep_gemm.ops.strides import dense_copy, has_aligned_rows
 from deep_gemm.reference import moe as reference
 
 MAX_WIDTH = 2**20  # Of hidden and of inner.
@@ -141,14 +142,10 @@ def _moe(
 
 def _copies(call: Call) -> dict[str, Tensor]:
     """Contiguous stand-ins for the tensors that the kernels cannot use where they are."""
-    unfit = [name for name in ("x", "out") if not _has_aligned_rows(call[name])]
+    unfit = [name for name in ("x", "out") if not has_aligned_rows(call[name])]
     unfit += [name for name in ("bias_gate_up", "bias_down") if call[name] is not None and call[name].stride(1) != 1]
     unfit += [name for name in ("topk_ids", "expert_map") if call[name] is not None and not call[name].is_contiguous()]
-    return {name: call[name].new_empty(call[name].shape).copy_(call[name]) for name in unfit}
-
-
-def _has_aligned_rows(x: Tensor) -> bool:
-    return x.stride(1) == 1 and (x.data_ptr() | x.stride(0) * x.itemsize) % TMA_ALIGNMENT == 0
+    return {name: dense_copy(call[name]) for name in unfit}
 
 
 def _steps(call: Call, count: int) -> list[Step]:

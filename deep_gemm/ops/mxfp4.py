@@ -14,6 +14,7 @@ from deep_gemm.configs.launch import Launch
 from deep_gemm.ops.call import Call, view_of
 from deep_gemm.ops.checks import TMA_ALIGNMENT, Checker
 from deep_gemm.ops.operation import operation
+from deep_gemm.ops.strides import dense_copy, has_aligned_rows
 from deep_gemm.reference import mxfp4 as reference
 
 ROW_MULTIPLE = 2 * Mxfp4.unit_rows  # A warp multiplies two units at a time.
@@ -67,7 +68,7 @@ def prepare(call: Call, codes: Tensor, scales: Tensor, out: Tensor, scale_out: T
     if not call.on_gpu:
         for index in range(len(codes)) if dims == 3 else [...]:
             reference.prepare(codes[index], scales[index], out[index], scale_out[index])
-    elif codes.stride(-1) != 1 or any(x % TMA_ALIGNMENT for x in (codes.data_ptr(), *codes.stride()[:-1])):
-        call.again(codes=codes.new_empty(codes.shape).copy_(codes))
+    elif not has_aligned_rows(codes):
+        call.again(codes=dense_copy(codes))
     else:
         call.run_by_key(call.layouts, steps)

@@ -21,6 +21,7 @@ from deep_gemm.ops.call import Call, most_rows, range_of_m, view_of
 from deep_gemm.ops.gemm import dense, operands, planning
 from deep_gemm.ops.gemm.operands import Epilogue, Pair, Recipe, alpha_of, bf16, blocks_of, fp8
 from deep_gemm.ops.operation import operation
+from deep_gemm.ops.strides import aligned_copy, fits_tma
 
 # The order of each tensor's axes in a batch of `d = a @ b.mT`.
 _PER_HEAD = {
@@ -116,7 +117,7 @@ def _sum_over_batch(call: Call, a: Tensor, b: Tensor, d: Tensor, c: Tensor | Non
         padding = 0, pitch - k, 0, 0, 0, runs * per_run - batch
         x = torch.nn.functional.pad(x, padding) if any(padding) else x
         x = x.reshape(runs, per_run, *x.shape[1:]).transpose(1, 2).flatten(2)
-        return x if planning.fits_tma(x) else planning.aligned_copy(x)
+        return x if fits_tma(x) else aligned_copy(x)
 
     def steps() -> list[Launch]:
         output = LinearOutput(view_of("d", products), planning.store_for(products, None), alpha=Arg("alpha"))

@@ -17,6 +17,7 @@ from deep_gemm.ops.call import Call, view_of
 from deep_gemm.ops.checks import FLOAT_DTYPES, MAX_SIZE, TMA_ALIGNMENT
 from deep_gemm.ops.gemm import operands, planning
 from deep_gemm.ops.operation import operation
+from deep_gemm.ops.strides import aligned_copy, dense_copy, fits_tma
 from deep_gemm.reference import k_grouped as reference
 from deep_gemm.runtime import settings
 
@@ -54,7 +55,7 @@ def gemm(
             return reference.nt(a, scale_a, b, scale_b, d, c, layout, alpha)
         return reference.tn(a, scale_a, b, scale_b, d, c, layout, block_k, settings.alignment, prefix_sums, alpha)
     if c is not None and c.stride(-1) != 1:
-        return call.again(c=c.new_empty(c.shape).copy_(c))
+        return call.again(c=dense_copy(c))
 
     kind = LayoutKind.ENDS if prefix_sums else LayoutKind.SIZES
     own_maps = k_blocks > 0 and (flat or not scaled)
@@ -68,10 +69,10 @@ def gemm(
 def _as_matrix(x: Tensor, rows: int, k_blocks: int, flat: bool, scaled: bool) -> Tensor:
     """An operand as [rows, K]. For a flat one that is only a pattern, which each group's tensor map corrects."""
     if k_blocks == 0:  # A tensor map cannot be empty.
-        return x.new_zeros(rows, 16) if scaled else planning.aligned_copy(x.new_zeros(1, rows)).T
+        return x.new_zeros(rows, 16) if scaled else aligned_copy(x.new_zeros(1, rows)).T
     if flat:
         return (x.clone() if x.data_ptr() % TMA_ALIGNMENT else x).view(rows, -1)
-    return (x if scaled or planning.fits_tma(x) else planning.aligned_copy(x)).T
+    return (x if scaled or fits_tma(x) else aligned_copy(x)).T
 
 
 def _steps(call: Call, a: Tensor, b: Tensor, groups: KGroups) -> list[Step]:

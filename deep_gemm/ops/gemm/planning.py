@@ -19,6 +19,7 @@ from deep_gemm.jit import environment
 from deep_gemm.ops.call import Call
 from deep_gemm.ops.checks import TMA_ALIGNMENT
 from deep_gemm.ops.gemm import operands
+from deep_gemm.ops.strides import aligned_copy, dense_copy, fits_tma
 
 WARM_UP_ROWS = 16384  # Serving engines call every M up to this at start-up.
 
@@ -101,19 +102,6 @@ def warm_up(needed: Iterable[jit.KernelSpec], relatives: Callable[[], list[jit.K
         jit.compile_in_background(relatives)
 
 
-def fits_tma(x: Tensor) -> bool:
-    """Whether a tensor map can describe `x` with its last dimension innermost."""
-    *outer, inner = x.stride()
-    aligned = all(stride > 0 and stride * x.itemsize % TMA_ALIGNMENT == 0 for stride in outer)
-    return aligned and x.data_ptr() % TMA_ALIGNMENT == 0 and inner == 1 and outer[-1] >= x.shape[-1]
-
-
-def aligned_copy(x: Tensor) -> Tensor:
-    """A copy of `x` that `fits_tma`."""
-    *outer, inner = x.shape
-    return x.new_empty(*outer, inner + -inner % (TMA_ALIGNMENT // x.itemsize))[..., :inner].copy_(x)
-
-
 def _copies(call: Call, transposable: Iterable[str]) -> dict[str, Tensor]:
     """Copies, by torch, of the inputs that no kernel can read. BF16 operands in `transposable` may be column-major."""
     copies = {}
@@ -127,5 +115,5 @@ def _copies(call: Call, transposable: Iterable[str]) -> dict[str, Tensor]:
             copies[name] = aligned_copy(x)
     for name in ("c", "bias"):
         if (x := call[name]) is not None and x.stride(-1) != 1:
-            copies[name] = x.new_empty(x.shape).copy_(x)
+            copies[name] = dense_copy(x)
     return copies

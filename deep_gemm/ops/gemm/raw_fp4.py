@@ -14,6 +14,7 @@ from deep_gemm.configs.params import BLOCK
 from deep_gemm.mxfp4 import prepare_mxfp4
 from deep_gemm.ops.call import Call
 from deep_gemm.ops.mxfp4 import k_of
+from deep_gemm.ops.strides import dense_copy
 from deep_gemm.reference.mxfp4 import GROUP, pack_nibbles, powers_of_two, unpack_nibbles
 from deep_gemm.runtime.device import user_stacklevel
 
@@ -70,7 +71,7 @@ def _scales(call: Call, name: str, shape: tuple[int, ...], block_k: int) -> Tens
     call.check.shape(name, scales, _scales_shape(scales, shape, block_k), reason)
     if scales.dtype != torch.int32:
         return scales
-    return scales.new_empty(scales.shape).copy_(scales).view(torch.uint8)[..., : ceil_div(shape[-1], block_k)]
+    return dense_copy(scales).view(torch.uint8)[..., : ceil_div(shape[-1], block_k)]
 
 
 @cache

@@ -15,6 +15,7 @@ from deep_gemm.ops.call import Call, most_rows
 from deep_gemm.ops.gemm import operands, planning, row_groups
 from deep_gemm.ops.gemm.operands import BLOCK_SCALES, Pair, Weights, fp8, weights
 from deep_gemm.ops.operation import operation
+from deep_gemm.ops.strides import fits_tma
 from deep_gemm.reference import swiglu as reference
 
 
@@ -102,7 +103,7 @@ def _check_output(call: Call, a: Tensor, inner: int, d: Tensor, scale_d: Tensor)
     check.exactly("d", d, torch.float8_e4m3fn, (*a.shape[:-1], inner), "the operands give")
     check.tensor("scale_d", scale_d, (torch.float32,), a.dim())
     operands.check_scales(call, "d", 1, BLOCK)
-    if d.numel() and not planning.fits_tma(d):
+    if d.numel() and not fits_tma(d):
         raise check.fail(
             f"`d` has strides {d.stride()} and starts at {d.data_ptr():#x}, but needs a last stride of 1, "
             "and rows that start at multiples of 16 bytes"
