@@ -102,6 +102,22 @@ def test_a_dense_launch():
     assert (launch["output.address"], launch["output.rows"], launch["blocks"]) == (result.data_ptr(), 7, 1)
 
 
+def test_rows_whose_tiles_would_overflow_the_schedule_take_several_launches():
+    rows, count, window = 100_000, 2**24, 256
+    q, keys = (torch.empty(shape, dtype=torch.float8_e4m3fn) for shape in ((rows, 16, 32), (count, 32)))
+    weights, starts, ends = torch.empty(rows, 16), *torch.empty(2, rows, dtype=torch.int32)
+    with fake_hopper() as driver:
+        out = fp8_mqa_logits(q, (keys, torch.empty(count)), weights, starts, ends, max_seqlen_k=window)
+    first = 0
+    for launch in driver.launches:
+        assert launch["blocks"] * (count // 64 + 2) < 2**31
+        addresses = [launch["queries"].address, launch["weights"].address, launch["output.address"]]
+        addresses += [launch["source.starts"], launch["source.ends"]]
+        assert addresses == [x[first:].data_ptr() for x in (q, weights, out, starts, ends)]
+        first += launch["output.rows"]
+    assert first == rows
+
+
 def test_a_paged_launch():
     _, cache, _, lengths, table, _, _ = arguments = paged(next_n=3, page_keys=32)
     _, launch = launched(fp8_paged_mqa_logits, *arguments[:-1], 1000)

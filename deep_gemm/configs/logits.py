@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from deep_gemm.configs.arithmetic import align
+from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.gemm import fixed
 from deep_gemm.configs.launch import Arg, Launch, Size, TensorMap, Values, View, count_blocks, times, under
 from deep_gemm.jit.layout import INT32, INT64, POINTER, TENSOR_MAP, Struct
@@ -23,6 +23,7 @@ CLEANERS = 3  # The warps of a CTA that are free to write -inf.
 _MAX_ROWS = 4  # Of a warpgroup: one for each lane of a quad.
 _STAGES = 8  # Tiles of keys. More in flight only let some SMs run ahead of the others.
 _QUERY_STAGES = 2
+_SETUP_COST = 2  # See `Schedule::kSetupCost`.
 
 _DENSE = Struct.of(starts=POINTER, ends=POINTER, count=INT32, window=INT32)
 _PAGED = Struct.of(
@@ -96,6 +97,12 @@ class LogitsConfig:
 def dense_config(heads: int, head_dim: int) -> LogitsConfig:
     """The tensor cores set the pace, so every warpgroup uses each tile of keys that is fetched."""
     return LogitsConfig(False, heads, head_dim, rows=min(128 // heads, _MAX_ROWS), team_size=3, teams=1)
+
+
+@lru_cache
+def most_dense_rows(heads: int, head_dim: int, keys: int) -> int:
+    """Of one launch. Its schedule counts in 32 bits, and with a window each block of rows may span all the keys."""
+    return (2**31 - 1) // (ceil_div(keys, TILE_KEYS) + _SETUP_COST) * dense_config(heads, head_dim).block_rows
 
 
 def paged_config(heads: int, head_dim: int, next_n: int) -> LogitsConfig:
