@@ -67,12 +67,12 @@ def dense(
     elif rows and count:
         scales = scales if has_aligned_rows(scales) else dense_copy(scales)
         weights = weights if fits_tma(weights) else dense_copy(weights)
-        call.arguments |= _query_values(weights, out) | {"columns": columns, "count": count, "window": window}
+        call.arguments |= _query_values(weights, out) | {"scales": scales.data_ptr(), "columns": columns}
+        call.arguments |= {"count": count, "window": window}
         by_row = {"q": q, "weights": weights, "starts": starts, "ends": ends, "out": out}
         for first in range(0, rows, most := kernels.most_dense_rows(heads, head_dim, count)):
             at = {name: x[first:].data_ptr() for name, x in by_row.items()} if first else {}
-            key = heads, head_dim, dtype, clean
-            call.run_by_key(key, steps, **at, scales=scales.data_ptr(), rows=min(rows - first, most))
+            call.run_by_key((heads, head_dim, dtype, clean), steps, **at, rows=min(rows - first, most))
     return out
 
 

@@ -66,8 +66,7 @@ def prepare(call: Call, codes: Tensor, scales: Tensor, out: Tensor, scale_out: T
     if out.numel() == 0:
         return
     if not call.on_gpu:
-        for index in range(len(codes)) if dims == 3 else [...]:
-            reference.prepare(codes[index], scales[index], out[index], scale_out[index])
+        reference.prepare(codes, scales, out, scale_out)
     elif not has_aligned_rows(codes):
         call.again(codes=dense_copy(codes))
     else:

@@ -183,6 +183,4 @@ def _run_reference(call: Call, x: Tensor, blocks: Blocks, outputs: list[Tensor])
             stacklevel=user_stacklevel(),
         )
     for matrix, data, scales in zip((x, x.T), outputs[::2], outputs[1::2], strict=False):
-        values, factors = reference.cast_to_fp8(matrix, blocks.rows, blocks.columns, blocks.power_of_two)
-        data.copy_(values)
-        scales.copy_(reference.pack_scales(factors) if blocks.packed else factors)
+        reference.cast_into(data, scales, matrix, blocks)

@@ -28,8 +28,12 @@ def gemm(
 
         a[m, k] * scale_a[m, k // block_k] * b[n, k] * scale_b[n // block_n, k // block_k]
 
-    Scales of a narrower dtype are widened to FP32, which is exact.
+    Scales of a narrower dtype are widened to FP32, which is exact. All tensors but `bias` may be batches.
     """
+    if d.dim() == 3:
+        for i in range(len(d)):
+            gemm(a[i], part(scale_a, i), b[i], part(scale_b, i), d[i], part(c, i), alpha, bias, block_n, block_k)
+        return
     if scale_a is None or scale_b is None:
         total = _plain_product(a, b)
     else:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from deep_gemm.configs.params import LayoutKind
+from deep_gemm.configs.params import WGMMA_M, LayoutKind
 from deep_gemm.reference.dense import BLOCK, gemm, part
 
 
@@ -88,6 +88,12 @@ def masked(
     for group, count in enumerate(counts.tolist()):
         if count > 0:
             _multiply(a, scale_a, b, scale_b, d, group, (group, slice(count)), alpha)
+
+
+def count_tiles(signal: Tensor, counts: Tensor, capacity: int, tiles: int) -> None:
+    """Adds `tiles` to the masked GEMM's `signal` for each block of rows that has a live one."""
+    live = (torch.arange(0, capacity, WGMMA_M, device=counts.device) < counts[:, None]).flatten()
+    signal.view(-1)[: len(live)] += live * tiles
 
 
 def aligned_spans(ends: Tensor, alignment: int, limit: int) -> Iterator[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""To and from the prepared layout of MXFP4 weights, which `mxfp4.cuh` describes. Each function takes one matrix."""
+"""To and from the prepared layout of MXFP4 weights, which `mxfp4.cuh` describes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ _HALVED = (
 
 
 def prepare(codes: Tensor, scales: Tensor, units: Tensor, row_scales: Tensor) -> None:
-    """Fills `units` and `row_scales` from uint8 `codes` `[N, K / 2]` and uint8 or FP32 `scales` `[N, K / 32]`."""
+    """Fills `units` and `row_scales` from uint8 `codes` `[batch?, N, K / 2]` and uint8 or FP32 `scales`."""
+    if codes.dim() > 2:
+        for i in range(len(codes)):
+            prepare(codes[i], scales[i], units[i], row_scales[i])
+        return
     (n, groups), (unit_rows, blocks, _) = scales.shape, units.shape
     padding = 0, 4 * blocks - groups, 0, 8 * unit_rows - n
     exponents = pad(_exponents(scales), padding)
@@ -48,7 +52,7 @@ def prepare(codes: Tensor, scales: Tensor, units: Tensor, row_scales: Tensor) ->
 
 
 def export(units: Tensor, row_scales: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The uint8 codes and E8M0 bytes of a checkpoint with the same values."""
+    """The uint8 codes and E8M0 bytes of a checkpoint with the same values as one matrix."""
     values, distance = _unpack(units, len(row_scales), k)
     top = _exponents(row_scales * 2**_GAIN)
     return pack_nibbles(values.flatten(1)), torch.where(top == NAN, top, top - distance).to(torch.uint8)
@@ -56,6 +60,11 @@ def export(units: Tensor, row_scales: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def expand(units: Tensor, n: int, k: int) -> Tensor:
     """The E4M3 values that the tensor cores multiply. Times their rows' scales, they are the weights."""
+    if units.dim() > 3:
+        batch = units.new_empty((*units.shape[:-3], n, k), dtype=torch.float8_e4m3fn)
+        for index, each in enumerate(units):
+            batch[index] = expand(each, n, k)
+        return batch
     values, distance = _unpack(units, n, k)
     magnitudes = values & 7
     # An E2M1 code has one bit of mantissa to E4M3's three. Code 1, the denormal 0.5, has none set in E4M3.

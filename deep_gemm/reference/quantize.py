@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from deep_gemm.configs.quantize import Blocks
 from deep_gemm.errors import InputError
 
 FP8_MAX = 448.0
@@ -34,6 +35,12 @@ def cast_to_fp8(x: Tensor, block_rows: int, block_columns: int, use_ue8m0: bool)
     data = (blocks * scales.reciprocal()).masked_fill_(poisoned, torch.nan).to(torch.float8_e4m3fn)
     scales = scales.masked_fill_(poisoned, torch.nan)
     return data.reshape(padded.shape)[:rows, :columns].contiguous(), scales[:, 0, :, 0].contiguous()
+
+
+def cast_into(data: Tensor, scales: Tensor, x: Tensor, blocks: Blocks) -> None:
+    values, factors = cast_to_fp8(x, blocks.rows, blocks.columns, blocks.power_of_two)
+    data.copy_(values)
+    scales.copy_(pack_scales(factors) if blocks.packed else factors)
 
 
 def scales_for(amax: Tensor, largest: float, use_ue8m0: bool) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deep_gemm.mxfp4 import Mxfp4Weight
-from deep_gemm.ops.call import Call, most_rows, range_of_m
+from deep_gemm.ops.call import Call, range_of_m
 from deep_gemm.ops.checks import FLOAT_DTYPES
 from deep_gemm.ops.gemm import operands, planning, raw_fp4
 from deep_gemm.ops.gemm.operands import (
@@ -222,14 +222,9 @@ def _multiply(
     if d.numel() == 0:
         return
     if not call.on_gpu:
-        b, scale_b = operands.for_reference(call, "b")
-        for index in range(len(d)) if dims == 3 else [...]:
-            scales_a, scales_b, addend = (reference.part(x, index) for x in (scale_a, scale_b, c))
-            blocks_b = 1 if formats.packed else formats.b.block_rows, formats.b.block_k
-            reference.gemm(a[index], scales_a, b[index], scales_b, d[index], addend, alpha, bias, *blocks_b)
-        return
-    rows = most_rows(a.shape[-2])
-    planning.run(call, formats, planning.linear_output(call), lambda it: planning.choose_dense(it, rows, call.limits))
+        blocks_b = 1 if formats.packed else formats.b.block_rows, formats.b.block_k
+        return reference.gemm(a, scale_a, *operands.for_reference(call, "b"), d, c, alpha, bias, *blocks_b)
+    planning.run_dense(call, formats, planning.linear_output(call))
 
 
 _operation = partial(

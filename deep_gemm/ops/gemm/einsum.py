@@ -17,7 +17,7 @@ from deep_gemm.configs.launch import Arg, Launch
 from deep_gemm.configs.problem import Problem
 from deep_gemm.errors import InputError
 from deep_gemm.ops import arguments
-from deep_gemm.ops.call import Call, most_rows, range_of_m, view_of
+from deep_gemm.ops.call import Call, range_of_m, view_of
 from deep_gemm.ops.gemm import dense, operands, planning
 from deep_gemm.ops.gemm.operands import Epilogue, Pair, Recipe, alpha_of, bf16, blocks_of, fp8
 from deep_gemm.ops.operation import operation
@@ -166,7 +166,7 @@ def _skip_head_mid(
     straddles_gaps = left % 64 or right % 64 or mid % 8 or left == 0  # As a stored box would.
     if call.on_gpu and d.numel() and not straddles_gaps:
         output = planning.linear_output(call, head_gaps=HeadGaps(left + right, right, mid))
-        return planning.run(call, formats, output, lambda it: planning.choose_dense(it, most_rows(len(a)), call.limits))
+        return planning.run_dense(call, formats, output)
 
     product = d.new_empty(len(a), heads, left + right)
     dense.gemm(a, scale_a, format_a, b, scale_b, format_b, product.flatten(1), None, None, 1.0, blocks, 2, op)

@@ -19,7 +19,6 @@ from deep_gemm.ops.gemm import operands, planning
 from deep_gemm.ops.operation import operation
 from deep_gemm.ops.strides import aligned_copy, dense_copy, fits_tma
 from deep_gemm.reference import k_grouped as reference
-from deep_gemm.runtime import settings
 
 _TENSOR_MAP_BYTES = 128
 
@@ -53,13 +52,13 @@ def gemm(
     if not call.on_gpu:
         if flat and scale_a is not None and scale_b is not None:
             return reference.nt(a, scale_a, b, scale_b, d, c, layout, alpha)
-        return reference.tn(a, scale_a, b, scale_b, d, c, layout, block_k, settings.alignment, prefix_sums, alpha)
+        return reference.tn(a, scale_a, b, scale_b, d, c, layout, block_k, call.alignment, prefix_sums, alpha)
     if c is not None and c.stride(-1) != 1:
         return call.again(c=dense_copy(c))
 
     kind = LayoutKind.ENDS if prefix_sums else LayoutKind.SIZES
     own_maps = k_blocks > 0 and (flat or not scaled)
-    group_layout = GroupLayout(Arg("layout"), kind, len(d), k, settings.alignment)
+    group_layout = GroupLayout(Arg("layout"), kind, len(d), k, call.alignment)
     groups = KGroups(group_layout, block_k, k_blocks, Arg("maps") if own_maps else None)
     lhs, rhs = (_as_matrix(x, rows, k_blocks, flat, scaled) for x, rows in ((a, d.shape[1]), (b, d.shape[2])))
     key = call.layouts, groups, flat

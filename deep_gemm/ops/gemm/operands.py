@@ -140,11 +140,8 @@ def for_reference(call: Call, name: str) -> tuple[Tensor, Any]:
     data, scales = call[name], call[f"scale_{name}"]
     if not is_prepared(call, name):
         return data, scales
-    *_, n, k = shape = shape_of(call, name)
-    expanded = data.new_empty(shape, dtype=torch.float8_e4m3fn)
-    for index in range(len(data)) if len(shape) == 3 else [...]:
-        expanded[index] = expand(data[index], n, k)
-    return expanded, scales.expand(*shape[:-1], ceil_div(k, MXFP4.b.block_k))
+    *batch, n, k = shape_of(call, name)
+    return expand(data, n, k), scales.expand(*batch, n, ceil_div(k, MXFP4.b.block_k))
 
 
 def check_recipe(

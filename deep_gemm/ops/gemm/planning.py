@@ -16,7 +16,7 @@ from deep_gemm.configs.launch import Arg, Limits, Step
 from deep_gemm.configs.problem import Problem
 from deep_gemm.configs.tactic import Tactic
 from deep_gemm.jit import environment
-from deep_gemm.ops.call import Call
+from deep_gemm.ops.call import Call, range_of_m
 from deep_gemm.ops.checks import TMA_ALIGNMENT
 from deep_gemm.ops.gemm import operands
 from deep_gemm.ops.strides import aligned_copy, dense_copy, fits_tma
@@ -39,6 +39,10 @@ def run(
     (a, copy_a), (b, copy_b) = operand(call, "a", formats.a), operand(call, "b", formats.b)
     gemm = Gemm(a, b, output, groups)
     call.run([*copy_a, *copy_b, *choose(gemm).launches(gemm)])
+
+
+def run_dense(call: Call, formats: Formats, output: LinearOutput | ActivatedOutput) -> None:
+    run(call, formats, output, lambda gemm: choose_dense(gemm, range_of_m(call.arguments), call.limits))
 
 
 def operand(call: Call, name: str, format: Format) -> tuple[Operand, list[Step]]:

@@ -18,7 +18,6 @@ from deep_gemm.ops.call import Call, M, most_rows
 from deep_gemm.ops.gemm import operands, planning, raw_fp4
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import m_grouped as reference
-from deep_gemm.runtime import settings
 
 
 class Form(NamedTuple):
@@ -26,10 +25,6 @@ class Form(NamedTuple):
     parameter: str  # Ours: `row_ids` has M entries, and `layout` has one for each group.
     kind: LayoutKind
     aligned: bool  # Whether groups start at multiples of the process-wide alignment.
-
-    @property
-    def alignment(self) -> int:
-        return settings.alignment if self.aligned else 1
 
 
 FORMS = {
@@ -96,10 +91,9 @@ def gemm(
         output = planning.linear_output(call, signal=None if signal is None else Arg("signal"))
         return run(call, groups, formats, output, zero_padding, signal_columns)
     tensors = a, scale_a, *operands.for_reference(call, "b"), d, call[groups.parameter]
-    reference.in_any_form(*tensors, groups.kind, groups.alignment, zero_padding, alpha)
+    reference.in_any_form(*tensors, groups.kind, call.alignment if groups.aligned else 1, zero_padding, alpha)
     if signal is not None and layout is not None:
-        live = (torch.arange(0, d.shape[1], WGMMA_M, device=d.device) < layout[:, None]).flatten()
-        signal.view(-1)[: len(live)] += live * ceil_div(d.shape[2], signal_columns)
+        reference.count_tiles(signal, layout, d.shape[1], ceil_div(d.shape[2], signal_columns))
 
 
 def check_inputs(call: Call, form: Form, *recipes: tuple[int, int, int], gated: bool = False) -> Formats:

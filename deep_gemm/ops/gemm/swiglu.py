@@ -11,7 +11,7 @@ from deep_gemm.activation import Activation
 from deep_gemm.configs.gemm import ActivatedOutput
 from deep_gemm.configs.params import BLOCK
 from deep_gemm.ops import activations, arguments
-from deep_gemm.ops.call import Call, most_rows
+from deep_gemm.ops.call import Call
 from deep_gemm.ops.gemm import operands, planning, row_groups
 from deep_gemm.ops.gemm.operands import BLOCK_SCALES, Pair, Weights, fp8, weights
 from deep_gemm.ops.operation import operation
@@ -95,7 +95,7 @@ def _gemm(
     output = ActivatedOutput(call.view("d"), call.view("scale_d"), constants)
     if groups:
         return row_groups.run(call, groups, formats, output)
-    planning.run(call, formats, output, lambda it: planning.choose_dense(it, most_rows(len(a)), call.limits))
+    planning.run_dense(call, formats, output)
 
 
 def _check_output(call: Call, a: Tensor, inner: int, d: Tensor, scale_d: Tensor) -> None:
