@@ -58,7 +58,7 @@ public:
         TensorMap a, b;
         TensorMap tail;  // `a` in shorter boxes, for the last rows: TMA is slow to fill in those beyond a tensor.
         L2Prefetch l2_prefetch;
-        const TensorMap* group_maps;  // Null, or a pair for each K-group, written by an earlier grid and never again.
+        const TensorMap* group_maps;  // Null, or a pair for each K-group, which an earlier grid of this call wrote.
         int box_rows, box_columns;    // Rows in one load of `a` and of `b`.
         int tail_box_rows;            // Zero if there is no `tail`.
         int stream_b;                 // Nonzero if `b` is read only once, so that L2 may drop it first.

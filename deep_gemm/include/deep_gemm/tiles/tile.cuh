@@ -21,8 +21,8 @@ struct Geometry {
     int m, n, k_blocks;
     int stages;  // Buffers between the loaders and the main loop.
     ClusterShape cluster;
-    // Nonzero if all inputs but `a` and its scales were final before the previous grid started, and that grid waits
-    // before it lets this one start. The swap-AB kernel then fills its stages with weights while that grid still runs.
+    // Nonzero if all inputs but `a` and its scales were final when the previous grid's wait returned, and it lets this
+    // one start only after that. The swap-AB kernel then fills its stages with weights while that grid still runs.
     int starts_early;
 
     // For a thread that reads only those.
