@@ -134,9 +134,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         groups = loaders.scale_groups(config) if formats.b.block_rows > 1 else int(scaled)
         missing = (down - ceil_div(m, rows)) * (tactic.tail_box_rows or box)
         live = ceil_div(m, WGMMA_M) * WGMMA_M / (down * rows)
-    sms = problem.sms if swap_ab or splits > 1 else ctas
-    if splits > 2:  # A cluster stays within one GPC of 16 or 18 SMs, so large ones leave some SMs over.
-        sms = max(sms * (16 * resident // splits * splits) // (17 * resident), 1)
+    sms = max(params.sms_for_clusters(problem.sms, splits, resident), 1) if swap_ab or splits > 1 else ctas
 
     per_sm, in_turn = ceil_div(tiles, sms), ceil_div(tiles, sms * resident) * blocks
     busiest, everyone = per_sm * blocks * row_size, tiles * blocks * row_size

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
-from deep_gemm.configs.arithmetic import align, ceil_div
+from deep_gemm.configs.arithmetic import align
 from deep_gemm.configs.gemm import ActivatedOutput, Activation, Gemm, LinearOutput, Store, batches
-from deep_gemm.configs.launch import Arg, Size, TensorMap, Values, under
+from deep_gemm.configs.launch import Arg, TensorMap, Values, count_blocks, under
 from deep_gemm.configs.params import (
     MATRIX,
     SCALES,
@@ -93,7 +93,7 @@ class Staged32(Linear):
         assert isinstance(output, LinearOutput)
         values, d = dict(super().values(gemm, tactic)), output.d
         if output.signal is not None:
-            values |= {"signal": output.signal, "signals_per_batch": _per(gemm.m, WGMMA_M)}
+            values |= {"signal": output.signal, "signals_per_batch": count_blocks(gemm.m, WGMMA_M)}
         if output.store != Store.BY_THREADS and d.itemsize == self.itemsize:
             row_bytes, (batch, row, _) = self._row_bytes(tactic.config), byte_strides(d)
             swizzle = next((width for width in (128, 64) if row_bytes % width == 0), 0)
@@ -164,10 +164,6 @@ class Bf16Ungated(SwapAbUngated):
 
 class Bf16Gated(Bf16Ungated):
     name, gated = "gated", True
-
-
-def _per(size: Size, divisor: int) -> Size:
-    return size._replace(per=divisor) if isinstance(size, Arg) else ceil_div(size, divisor)
 
 
 DIRECT, SPLIT_K, STAGED_16, STAGED_32, UNGATED, GATED = Direct(), SplitK(), Staged16(), Staged32(), Ungated(), Gated()

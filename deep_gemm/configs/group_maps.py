@@ -8,6 +8,8 @@ from deep_gemm.configs.params import GROUP_LAYOUT, GroupLayout, byte_strides
 from deep_gemm.jit.layout import INT32, INT64, POINTER, TENSOR_MAP, Struct
 from deep_gemm.jit.spec import KernelSpec
 
+GROUP_BYTES = 2 * 128  # A tensor map for each operand.
+
 SPEC = KernelSpec(
     name="write_group_maps",
     headers=("deep_gemm/loaders/group_maps.cuh",),

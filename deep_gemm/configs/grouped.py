@@ -57,6 +57,9 @@ K_GROUPED = (
     *tiles(BF16_TN, STAGED_32, {128: (256,)}, _BY_K),
 )
 
+# A group that expects no more rows than these will usually fit one tile: of 64 rows, and of 128.
+_SHORT_TILE_ROWS, ONE_TILE_ROWS = 48, 100
+_SHORT_K_BLOCKS, _LONG_K_BLOCKS = 4, 32
 _STREAMING_OUTPUT_BYTES = 12 << 20  # A larger output would crowd evict-first weights out of L2 before their use.
 
 
@@ -101,7 +104,9 @@ def _most_swap_ab_rows(problem: Problem) -> int:
         # In a wave or two, the standard kernel's narrower tiles fill the SMs better.
         few_tiles = problem.is_linear and _has_few_tiles(problem)
         return 40 if problem.formats == FP8 and not few_tiles else 0
-    return 48 if not problem.is_linear else 96 if problem.k_blocks > 4 else 160
+    if not problem.is_linear:
+        return _SHORT_TILE_ROWS
+    return 96 if problem.k_blocks > _SHORT_K_BLOCKS else 160
 
 
 def _few_rows(problem: Problem) -> Tactic:
@@ -109,20 +114,20 @@ def _few_rows(problem: Problem) -> Tactic:
     few_tiles = problem.batches * ceil_div(problem.n, 128) <= problem.sms
     config = min(options, key=lambda config: config.columns * (1 if few_tiles else -1))
     # An SM expands MXFP4 little faster than its share of memory delivers it, so a short last wave would be slow.
-    even_waves = problem.formats.packed and problem.k_blocks >= 32
+    even_waves = problem.formats.packed and problem.k_blocks >= _LONG_K_BLOCKS
     return m_grouped_tactic(config, problem.sms, False, problem.m <= config.rows)._replace(even_waves=even_waves)
 
 
 def _tile_rows(problem: Problem) -> int:
     """A tile that holds a whole group reads its weights once. Big groups take the tile with the best main loop."""
-    if problem.m <= 100:
-        return 64 if problem.m <= 48 else 128
+    if problem.m <= ONE_TILE_ROWS:
+        return 64 if problem.m <= _SHORT_TILE_ROWS else 128
     if problem.formats.packed:
-        return 256 if problem.k_blocks > 4 else 128
+        return 256 if problem.k_blocks > _SHORT_K_BLOCKS else 128
     if not problem.formats.scaled:
         return 256 if problem.m <= 320 else 128
     # With a long K, the tiles of one group drift so far apart that each reads the weights from memory.
-    least, most = (100, 320) if problem.k_blocks >= 32 else (150, 224)
+    least, most = (ONE_TILE_ROWS, 320) if problem.k_blocks >= _LONG_K_BLOCKS else (150, 224)
     return 256 if least < problem.m <= most else 192
 
 

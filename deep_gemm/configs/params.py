@@ -76,6 +76,11 @@ def bias_values(x: View | None) -> Values:
     return matrix_values(x and x._replace(strides=(*x.strides[:-1], 0, 1)))
 
 
+def sms_for_clusters(sms: int, size: int, ctas_per_sm: int = 1) -> int:
+    """The SMs that clusters of this size can fill. Each stays within a GPC of 16 or 18, so some may be left over."""
+    return sms if size <= 2 else sms * (16 * ctas_per_sm // size * size) // (17 * ctas_per_sm)
+
+
 def cluster_sum_bytes(tile_elements: int) -> int:
     """The size of `ClusterSum::Shared`."""
     return 4 * tile_elements + (MAX_CLUSTER - 1) * 512 + 16

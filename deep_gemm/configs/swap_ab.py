@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from deep_gemm.configs import loaders, mainloops, params
+from deep_gemm.configs import loaders, mainloops, params, schedulers
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.params import WGMMA_M
@@ -31,7 +31,7 @@ class SwapAbConfig(GemmConfig):
     @cached_property
     def stage_blocks(self) -> int:
         """Two halve the barrier traffic, where registers and shared memory allow."""
-        if self.scheduler.name == "m_grouped":
+        if self.scheduler == schedulers.M_GROUPED:
             return 2 if self.formats.packed or self.columns < 256 else 1
         return 2 if self.rows * self.columns <= 32 * WGMMA_M or (self.formats.packed and self.rows <= 48) else 1
 

@@ -12,6 +12,7 @@ import torch
 
 from deep_gemm import _C
 from deep_gemm.configs.launch import Limits
+from deep_gemm.configs.params import MAX_CLUSTER
 from deep_gemm.errors import InputError
 from deep_gemm.runtime import hardware, settings
 
@@ -46,7 +47,7 @@ def _limits(device: int, green_sms: int, budget: int, batch_invariant: bool, pdl
     all_sms = sms == gpu.sm_count
     # A green context's SMs may lie in pairs all over the chip. Under PDL, the next kernel's early CTAs would take the
     # SMs that a budget spares.
-    return Limits(sms, all_sms, 2 if green_sms else 8, batch_invariant, pdl and all_sms)
+    return Limits(sms, all_sms, 2 if green_sms else MAX_CLUSTER, batch_invariant, pdl and all_sms)
 
 
 def runs_kernels(op: str, device: torch.device) -> bool:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from deep_gemm.configs import epilogues, loaders, params, schedulers
+from deep_gemm.configs import epilogues, loaders, schedulers
 from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.experts.layer import Buffers, Layer
 from deep_gemm.configs.formats import FP8, MXFP4, Formats
 from deep_gemm.configs.gemm import ActivatedOutput, Gemm, LinearOutput, Operand, Routes, Store, fixed
 from deep_gemm.configs.launch import Limits, Step
-from deep_gemm.configs.params import WGMMA_M
+from deep_gemm.configs.params import HALF_SHARED_BYTES, THIRD_SHARED_BYTES, WGMMA_M, sms_for_clusters
 from deep_gemm.configs.swap_ab import SwapAbConfig
 from deep_gemm.configs.tactic import ClusterShape, Tactic
 
 ROWS = {FP8: (8, 16), MXFP4: (8,)}  # With more, sorting the pairs is faster.
 
 _WHOLE_SM_BYTES = 155_000  # No second CTA of this size fits beside it.
+_LONG_K = 4096  # From here, pairs of CTAs split the first GEMM's K however many tiles it has.
 _CASTING = loaders.Casting()
 
 
@@ -35,7 +36,8 @@ CONFIGS = tuple(
 )
 
 
-def tactic(config: SwapAbConfig, ctas: int, splits: int = 1, room: int = params.HALF_SHARED_BYTES) -> Tactic:
+def tactic(config: SwapAbConfig, ctas: int, splits: int = 1, room: int = HALF_SHARED_BYTES) -> Tactic:
+    """Each casting warp needs a stage, even if the CTA then takes more than `room` bytes."""
     stages = max(min((room - config.fixed_bytes) // config.stage_bytes, config.max_stages), config.scale_loader.warps)
     stages -= stages % config.teams
     shared_bytes = config.fixed_bytes + stages * config.stage_bytes
@@ -53,33 +55,30 @@ def suits(layer: Layer, limits: Limits) -> bool:
 
 
 def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
-    """With little work, the second GEMM starts beside the first. With more, it matters more that it has every SM."""
+    """With little work, the second GEMM is small, to start as early as it can. With more, it takes whole SMs."""
     up, down = _formats(layer)
     rows = min(rows for rows in ROWS[up] if rows >= layer.max_tokens)
     first, second = _first(up, rows, layer.activation.gated), _second(down, rows)
     tiles = layer.expected_experts * ceil_div(fixed(layer.gate_up.data.shape[1]), WGMMA_M)
     is_little = 2 * tiles <= 3 * limits.sms and layer.max_tokens == 1
-    pairs = limits.sms > 1 and limits.max_cluster > 1 and (is_little or layer.hidden >= 4096)
+    splits = min(2, limits.sms, limits.max_cluster) if is_little or layer.hidden >= _LONG_K else 1
 
     if not limits.all_sms or rows > 8 or (up.packed and 2 * tiles <= limits.sms):
-        beside = tactic(first, limits.sms // (1 + pairs) * (1 + pairs), 1 + pairs)
-        return beside, _split(
-            layer, limits, second, params.HALF_SHARED_BYTES if down.packed else params.THIRD_SHARED_BYTES
-        )
-    twice = tactic(first, 2 * limits.sms, 1 + pairs, params.THIRD_SHARED_BYTES)
-    return twice, _split(layer, limits, second, params.THIRD_SHARED_BYTES if is_little else _WHOLE_SM_BYTES)
+        one_each = tactic(first, limits.sms // splits * splits, splits)
+        return one_each, _split(layer, limits, second, HALF_SHARED_BYTES if down.packed else THIRD_SHARED_BYTES)
+    two_each = tactic(first, 2 * limits.sms, splits, THIRD_SHARED_BYTES)
+    return two_each, _split(layer, limits, second, THIRD_SHARED_BYTES if is_little else _WHOLE_SM_BYTES)
 
 
 def _split(layer: Layer, limits: Limits, config: SwapAbConfig, room: int) -> Tactic:
-    """Splits K as far as gives each CTA an SM. A cluster stays within a GPC of 16 or 18, which may leave some over."""
+    """Splits K as far as gives each CTA an SM."""
     columns = ceil_div(layer.hidden, WGMMA_M)
 
     def fits(splits: int) -> bool:
-        shares_sms = room <= params.HALF_SHARED_BYTES or splits <= 2
-        return columns * splits <= (limits.sms if shares_sms else limits.sms * (16 // splits * splits) // 17)
+        return columns * splits <= (limits.sms if room <= HALF_SHARED_BYTES else sms_for_clusters(limits.sms, splits))
 
     splits = max(filter(fits, range(1, limits.max_cluster + 1)), default=1)
-    return tactic(config, columns * splits, splits, room if fits(splits) else params.THIRD_SHARED_BYTES)
+    return tactic(config, columns * splits, splits, room if fits(splits) else THIRD_SHARED_BYTES)
 
 
 def _formats(layer: Layer) -> tuple[Formats, Formats]:

@@ -29,6 +29,7 @@ from deep_gemm.jit.spec import KernelSpec
 MAX_TOP_K = 1024  # The dispatch gives a thread to each slot of a token, as it does to each expert.
 
 _MOST_GATHERING_COLUMNS = 1024
+_LEAST_PREFETCHED_ROWS = 1.5  # Expected for an expert. With fewer, too many experts get none.
 _PREFETCHED_WEIGHTS = 8 << 20, 12 << 20  # Before the dispatch's wait, and at its end.
 
 DISPATCH = KernelSpec(
@@ -77,7 +78,8 @@ def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
         gathers = up.n <= _MOST_GATHERING_COLUMNS and layer.expected_pairs_per_token >= 2 and not layer.weights_on_input
         gathering = grouped.suitable(grouped.GATHERING, up)
         config = gathering[0] if gathers and gathering else first.config
-        first = grouped.m_grouped_tactic(config, limits.sms, False, first.stream_b)._replace(claims_tiles=up.m > 100)
+        first = grouped.m_grouped_tactic(config, limits.sms, False, first.stream_b)
+        first = first._replace(claims_tiles=up.m > grouped.ONE_TILE_ROWS)
     return first, second
 
 
@@ -149,7 +151,7 @@ def _prefetch(layer: Layer, first: Tactic) -> Values:
     weights = layer.gate_up
     (experts, n, k), (pitch, *_) = map(fixed, weights.data.shape), byte_strides(weights.data)
     matrix = n * k * weights.format.row_bytes // BLOCK
-    if not first.config.swap_ab or layer.expected_rows < 1.5:
+    if not first.config.swap_ab or layer.expected_rows < _LEAST_PREFETCHED_ROWS:
         return {}
     lines = ((experts - 1) * fixed(pitch) + matrix) // 128
     early, late = (min(count // BLOCK * weights.format.row_bytes // 128, lines // 2) for count in _PREFETCHED_WEIGHTS)

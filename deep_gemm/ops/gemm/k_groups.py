@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from deep_gemm.configs import grouped, repack
+from deep_gemm.configs import group_maps, grouped, repack
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.formats import BF16_TN, FP8_PER_ROW
 from deep_gemm.configs.gemm import Gemm, KGroups, Operand
@@ -19,8 +19,6 @@ from deep_gemm.ops.gemm import operands, planning
 from deep_gemm.ops.operation import operation
 from deep_gemm.ops.strides import aligned_copy, dense_copy, fits_tma
 from deep_gemm.reference import k_grouped as reference
-
-_TENSOR_MAP_BYTES = 128
 
 
 @operation("k_grouped_gemm", aliases=lambda _: {"layout": "grouped_layout"}, writes=("d",))
@@ -75,7 +73,7 @@ def _as_matrix(x: Tensor, rows: int, k_blocks: int, flat: bool, scaled: bool) ->
 
 
 def _steps(call: Call, a: Tensor, b: Tensor, groups: KGroups) -> list[Step]:
-    steps: list[Step] = [Scratch("maps", 2 * _TENSOR_MAP_BYTES * len(call["d"]))] if groups.maps else []
+    steps: list[Step] = [Scratch("maps", len(call["d"]) * group_maps.GROUP_BYTES)] if groups.maps else []
 
     def operand(name: str, x: Tensor) -> Operand:
         data = view_of(name, x)
