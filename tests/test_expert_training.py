@@ -34,6 +34,14 @@ OPTIONS = {
 }
 
 
+def grouped_first_product(x, gate_up, **_):
+    """The last rows belong to no group."""
+    return fp8_grouped_linear(x, gate_up, torch.tensor([2, 2, 5, len(x) - 2], dtype=torch.int32, device=x.device))
+
+
+LAYERS = {"fp8_experts": fp8_experts, "fp8_grouped_linear": grouped_first_product}
+
+
 def assert_same(got, expected):
     assert got.keys() == expected.keys()
     for name in got:
@@ -156,11 +164,12 @@ def test_activation_checkpointing(device, reentrant):
         assert_bitwise_equal(leaf.grad, wanted)
 
 
-def test_a_second_derivative_raises():
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_second_derivative_raises(name):
     call = problem("cpu", 8)
-    (gradient,) = torch.autograd.grad(fp8_experts(**call).square().sum(), call["x"], create_graph=True)
-    with pytest.raises(RuntimeError, match="once_differentiable"):
-        gradient.sum().backward()
+    x, layer = call["x"], LAYERS[name]
+    with pytest.raises(RuntimeError, match=f"{name} has no second derivative"):
+        torch.autograd.functional.vhp(lambda x: (x + layer(**call | {"x": x})).square().sum(), x, torch.ones_like(x))
 
 
 @pytest.mark.heavy

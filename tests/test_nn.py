@@ -124,11 +124,20 @@ def test_outliers_cost_the_weights_gradient_little(device, outliers):
     assert error(step(layer, x, grad)[1], x) < 1.1 * finest < 0.045
 
 
-def test_second_derivatives_raise():
-    layer, x, grad = problem("cpu")
-    (grad_x,) = torch.autograd.grad(layer(x), x, grad.requires_grad_(), create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad_x.sum().backward()
+@pytest.mark.parametrize("frozen", [False, True])
+def test_second_derivatives_raise(frozen):
+    layer, x, _ = problem("cpu", (4,), n=256)
+    layer = FrozenFp8Linear(*blocks(layer.weight)) if frozen else layer
+    with pytest.raises(RuntimeError, match="fp8_linear has no second derivative"):
+        torch.autograd.functional.vhp(lambda x: (x + layer(x)).square().sum(), x, torch.ones_like(x))
+
+
+def test_a_gradient_penalty_raises():
+    """The gradient that reaches the layer is a constant, but the penalty depends on the weight."""
+    layer, x, _ = problem("cpu", (4,))
+    score = layer(x).sum()
+    with pytest.raises(RuntimeError, match="fp8_linear has no second derivative"):
+        (score + torch.autograd.grad(score, x, create_graph=True)[0].square().sum()).backward()
 
 
 def test_a_weight_changed_before_backward_raises():

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from deep_gemm.nn.functional import refuse_second_derivatives
 from deep_gemm.nn.projection import Form, Projection
 from deep_gemm.nn.training import casts, routing
 from deep_gemm.ops.quantize import Quantized
@@ -54,15 +54,15 @@ class Experts(torch.autograd.Function):
         return routing.combine(outputs, rows, weights, experts / options.down.total_experts)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        options, op = ctx.options, ctx.options.down.op
+        refuse_second_derivatives(op)
         x, pre, rows, sources, factors, ends, blocks, *parameters = ctx.saved_tensors
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, `pre` can then go as soon as it is used.
         gate_up, gate_up_scales, down, down_scales, bias_down = parameters
         of_x, of_weights, of_gate_up, of_down, of_bias_gate_up, of_bias_down = ctx.needs_input_grad[:6]
         grad_x = grad_weights = grad_gate_up = grad_down = grad_bias_gate_up = grad_bias_down = None
-        options, op = ctx.options, ctx.options.down.op
         first = Projection(gate_up, gate_up_scales, options.gate_up, ends)
         second = Projection(down, down_scales, options.down, ends)
 
@@ -105,10 +105,10 @@ class GroupedLinear(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scales, ends, blocks = ctx.saved_tensors
         (of_x, of_weight), op = ctx.needs_input_grad[:2], ctx.form.op
+        refuse_second_derivatives(op)
+        x, weight, scales, ends, blocks = ctx.saved_tensors
         grad_x = grad_weight = None
         projection = Projection(weight, scales, ctx.form, ends)
         both = casts.gather(grad, blocks, None, None, of_x, of_weight, False, op)

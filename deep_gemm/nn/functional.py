@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, is_grad_enabled
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
 
 from deep_gemm.errors import InputError
@@ -95,17 +94,14 @@ class _Fp8Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _backward_once(ctx, grad) if is_grad_enabled() else _backward(ctx, grad)
+        refuse_second_derivatives("fp8_linear")
+        shared_input.forget()
+        grad_x, grad_weight = passes.backward(grad, *ctx.saved_tensors, *ctx.options)
+        grad_bias = _sum_of_tokens(grad, ctx.bias_dtype) if ctx.needs_input_grad[2] else None
+        return grad_x, grad_weight, grad_bias, None, None
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    shared_input.forget()
-    grad_x, grad_weight = passes.backward(grad, *ctx.saved_tensors, *ctx.options)
-    return grad_x, grad_weight, _sum_of_tokens(grad, ctx.bias_dtype) if ctx.needs_input_grad[2] else None, None, None
-
-
-# These two wrappers take microseconds, and matter only to second derivatives and to `torch.func`.
-_backward_once = once_differentiable(_backward)
+# `Function.apply` wraps this. The wrapper takes microseconds, and matters only to `torch.func`.
 _apply: Callable[..., Tensor] = super(torch.autograd.Function, _Fp8Linear).apply
 
 
@@ -119,8 +115,8 @@ class _FrozenFp8Linear(torch.autograd.Function):
         return passes.forward(x, weight, scales, format, bias, dtype, False, False)[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives("fp8_linear")
         needs_grad_x, needs_grad_weight, needs_grad_scales, _, needs_grad_bias = ctx.needs_input_grad[:5]
         if needs_grad_weight or needs_grad_scales:
             raise InputError("fp8_linear: a quantised `weight` has no gradient, but its data or scales require one")
@@ -151,6 +147,15 @@ def _sum_of_tokens(grad: Tensor, dtype: torch.dtype) -> Tensor:
     grad = grad if grad.ndim > 1 else grad[None]
     leading = tuple(range(grad.ndim - 1))
     return grad.sum(leading) if grad.dtype == dtype else grad.sum(leading, dtype=torch.float32).to(dtype)
+
+
+def refuse_second_derivatives(op: str) -> None:
+    """For a backward pass. The error of `once_differentiable` has no edge to the inputs, so autograd may skip it."""
+    if is_grad_enabled():
+        raise RuntimeError(
+            f"{op} has no second derivative, but its backward pass ran with create_graph=True. "
+            "Keep the layers that a gradient penalty or a Hessian passes through out of FP8"
+        )
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
