@@ -1,10 +1,11 @@
 """`fp8_experts` and `fp8_grouped_linear`, beside FP32 layers with PyTorch's own gradients."""
 
+import functools
 import itertools
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import deep_gemm
 from deep_gemm.activation import GeGLU, ReLU2, SoftCappedGLU, SwiGLU
@@ -162,6 +163,24 @@ def test_activation_checkpointing(device, reentrant):
     checkpoint(fp8_experts, *(call[name] for name in names), use_reentrant=reentrant).backward(grad)
     for leaf, wanted in zip(leaves, expected, strict=True):
         assert_bitwise_equal(leaf.grad, wanted)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("saved", ["experts_product", "experts_"])
+def test_selective_checkpointing_may_save_any_of_our_operators(device, name, saved):
+    def policy(context, operator, *args, **keywords):
+        return CheckpointPolicy.MUST_SAVE if saved in str(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def block(x, gate_up):
+        return LAYERS[name](**call | {"x": x, "gate_up": gate_up}).square()  # Its backward pass reads the result.
+
+    def checkpointed(x, gate_up):
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+        return checkpoint(block, x, gate_up, use_reentrant=False, context_fn=contexts)
+
+    call = problem(device, 40, inner=160)
+    leaves = {name: call[name] for name in ("x", "gate_up")}
+    assert_same(step(leaves, checkpointed), step(leaves, block))
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -98,11 +98,10 @@ class GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, scales: Tensor | None, offsets: Tensor, form: Form) -> Tensor:
         ends, blocks = routing.divide(offsets, x.shape[0], form.op)
-        y = Projection(weight, scales, form, ends).forward(_input_rows(x, blocks, None, form.op), None)
-        routing.zero_tail(y, ends)
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, scales, ends, blocks)
         ctx.form = form
-        return y
+        projection = Projection(weight, scales, form, ends, zero_tail=True)
+        return projection.forward(_input_rows(x, blocks, None, form.op), None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -110,11 +109,10 @@ class GroupedLinear(torch.autograd.Function):
         refuse_second_derivatives(op)
         x, weight, scales, ends, blocks = ctx.saved_tensors
         grad_x = grad_weight = None
-        projection = Projection(weight, scales, ctx.form, ends)
+        projection = Projection(weight, scales, ctx.form, ends, zero_tail=True)
         both = casts.gather(grad, blocks, None, None, of_x, of_weight, False, op)
         if of_x:
             grad_x = projection.input_gradient(both[:2])
-            routing.zero_tail(grad_x, ends)
         if of_weight:
             grad_weight = projection.weight_gradient(both[2:], _input_columns(x, blocks, None, op))
         return grad_x, grad_weight, None, None, None

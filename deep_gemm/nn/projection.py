@@ -27,10 +27,13 @@ class Form(NamedTuple):
 
 
 class Projection:
-    """Operands are the results of `nn.training.casts`. Rows that belong to no expert are neither read nor written."""
+    """Operands are the results of `nn.training.casts`. Rows that belong to no expert are not read.
 
-    def __init__(self, data: Tensor, scales: Tensor | None, form: Form, ends: Tensor) -> None:
-        self._data, self._scales, self._form, self._ends = data, scales, form, ends
+    In a result they hold anything, or zeros with `zero_tail`.
+    """
+
+    def __init__(self, data: Tensor, scales: Tensor | None, form: Form, ends: Tensor, zero_tail: bool = False) -> None:
+        self._data, self._scales, self._form, self._ends, self._zero_tail = data, scales, form, ends, zero_tail
         _, self._n, self._k = shape_of(data, scales, form.format)
         self._part_rows = self._n // form.parts
 
@@ -39,21 +42,13 @@ class Projection:
         data, scales, format = self._data, self._scales, self._form.format
         if scales is None:
             (data, scales), format = self._cast(transposed=False), "e4m3"
-        a, y = (x[0][:, : self._k], x[1]), x[0].new_empty((x[0].shape[0], self._n), dtype=torch.bfloat16)
-        if self._form.parts == 1 or self._part_rows % BLOCK == 0 or scales.shape[1] == self._n:
-            self._multiply(a, data, scales, format, bias, y)
-            return y
-        for part in range(self._form.parts):  # A GEMM knows only evenly spaced blocks.
-            own_data, own_scales, own_y = (self._part(tensor, part) for tensor in (data, scales, y))
-            self._multiply(a, own_data, own_scales, format, None if bias is None else self._part(bias, part), own_y)
-        return y
+        evenly_spaced = self._part_rows % BLOCK == 0 or scales.shape[1] == self._n  # A GEMM knows no other scales.
+        parts = 1 if evenly_spaced else self._form.parts
+        return self._multiply((x[0][:, : self._k], x[1]), data, scales, format, bias, parts)
 
     def input_gradient(self, grad: Quantized) -> Tensor:
         """`grad @ weight` in BF16."""
-        result = grad[0].new_empty((grad[0].shape[0], self._k), dtype=torch.bfloat16)
-        data, scales = self._cast(transposed=True)
-        self._multiply(grad, data, scales, "e4m3", None, result)
-        return result
+        return self._multiply(grad, *self._cast(transposed=True), "e4m3", None, 1)
 
     def weight_gradient(self, grad: Quantized, x: Quantized) -> Tensor:
         """`grad.T @ x`, as the weight orders its rows."""
@@ -70,9 +65,10 @@ class Projection:
         return weights.cast(self._data, self._scales, format, parts, interleaved, transposed, op)
 
     def _multiply(
-        self, a: Quantized, data: Tensor, scales: Tensor, format: str, bias: Tensor | None, d: Tensor
-    ) -> None:
-        products.product(*a, data, scales, format, bias, self._ends, d, self._form.total_experts, self._form.op)
+        self, a: Quantized, data: Tensor, scales: Tensor, format: str, bias: Tensor | None, parts: int
+    ) -> Tensor:
+        options = parts, self._form.total_experts, self._zero_tail, self._form.op
+        return products.product(*a, data, scales, format, bias, self._ends, *options)
 
     def _sum(self, grad: Quantized, x: Quantized, dtype: torch.dtype, interleaved: bool) -> Tensor:
         result = x[0].new_empty((self._ends.shape[0], self._n, x[0].shape[0]), dtype=dtype)
@@ -80,11 +76,7 @@ class Projection:
         rows = self._n // parts
         for part in range(parts):
             first = part * ceil_div(rows, BLOCK) * BLOCK
-            d = result if parts == 1 else result[:, part::parts] if interleaved else self._part(result, part)
+            d = result[:, part::parts] if interleaved else products.part_of(result, part, parts)
             data, scales = grad[0][first : first + rows], grad[1][first : first + rows]
             products.weight_gradient(data, scales, *x, self._ends, d, self._form.op)
         return result
-
-    def _part(self, x: Tensor, part: int) -> Tensor:
-        size = x.shape[1] // self._form.parts
-        return x[:, part * size : (part + 1) * size]
