@@ -154,6 +154,37 @@ def test_only_the_tokens_the_routing_and_the_pre_activations_are_kept(device):
     assert pre_activations < sum(x.nbytes for x in saved if x.data_ptr() not in given) < 1.03 * pre_activations
 
 
+def test_the_tokens_are_not_kept_for_a_frozen_first_weight(device):
+    call = problem(device, 40)
+    call["gate_up"] = call["gate_up"].detach()
+
+    def in_place(x, **others):
+        hidden = x.clone()
+        return hidden.add_(fp8_experts(hidden, **others))
+
+    assert_same(step(call, in_place), step(call, lambda x, **others: x + fp8_experts(x, **others)))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_no_kernel_takes_a_saved_tensor_for_contiguous_if_it_comes_back_strided(name):
+    call, strided = problem("cpu", 40), []
+    given = {x.data_ptr() for x in call.values()}
+
+    def unpack(x):
+        if x.data_ptr() in given:
+            return x
+        strided.append(torch.stack([x, x], dim=-1)[..., 0])
+        return strided[-1]
+
+    call["topk_weights"] = call["topk_weights"].detach()  # Its gradient would index by rows that no kernel wrote.
+    with fake_hopper() as driver, torch.autograd.graph.saved_tensors_hooks(lambda x: x, unpack):
+        y = LAYERS[name](**call)
+        driver.clear()
+        torch.autograd.grad(y, [call["x"], call["gate_up"]], torch.ones_like(y))
+    read = {value for launch in driver.launches for value in launch.values.values()}
+    assert strided and call["x"].data_ptr() in read and not read & {x.data_ptr() for x in strided}
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(device, reentrant):
     call = problem(device, 40)

@@ -47,8 +47,8 @@ class Experts(torch.autograd.Function):
 
         pre = first.forward(_input_rows(x, blocks, sources, op), bias_gate_up)
         outputs = second.forward(casts.activate(pre, blocks, options.activation), bias_down)
-        parameters = gate_up, gate_up_scales, down, down_scales, bias_down
-        ctx.save_for_backward(x, pre, rows, sources, factors, ends, blocks, *parameters)
+        given = x if ctx.needs_input_grad[2] else None, gate_up, gate_up_scales, down, down_scales, bias_down
+        ctx.save_for_backward(pre, rows, sources, factors, ends, blocks, *given)
         ctx.options, ctx.weights_dtype = options, weights.dtype
         ctx.bias_dtype = None if bias_gate_up is None else bias_gate_up.dtype
         return routing.combine(outputs, rows, weights, experts / options.down.total_experts)
@@ -57,10 +57,11 @@ class Experts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         options, op = ctx.options, ctx.options.down.op
         refuse_second_derivatives(op)
-        x, pre, rows, sources, factors, ends, blocks, *parameters = ctx.saved_tensors
+        *made, x, gate_up, gate_up_scales, down, down_scales, bias_down = ctx.saved_tensors
+        pre, rows, sources, factors, ends, blocks = _contiguous(made)
+        del made
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, `pre` can then go as soon as it is used.
-        gate_up, gate_up_scales, down, down_scales, bias_down = parameters
         of_x, of_weights, of_gate_up, of_down, of_bias_gate_up, of_bias_down = ctx.needs_input_grad[:6]
         grad_x = grad_weights = grad_gate_up = grad_down = grad_bias_gate_up = grad_bias_down = None
         first = Projection(gate_up, gate_up_scales, options.gate_up, ends)
@@ -107,7 +108,8 @@ class GroupedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (of_x, of_weight), op = ctx.needs_input_grad[:2], ctx.form.op
         refuse_second_derivatives(op)
-        x, weight, scales, ends, blocks = ctx.saved_tensors
+        x, weight, scales, *made = ctx.saved_tensors
+        ends, blocks = _contiguous(made)
         grad_x = grad_weight = None
         projection = Projection(weight, scales, ctx.form, ends, zero_tail=True)
         both = casts.gather(grad, blocks, None, None, of_x, of_weight, False, op)
@@ -116,6 +118,11 @@ class GroupedLinear(torch.autograd.Function):
         if of_weight:
             grad_weight = projection.weight_gradient(both[2:], _input_columns(x, blocks, None, op))
         return grad_x, grad_weight, None, None, None
+
+
+def _contiguous(saved: list[Tensor]) -> list[Tensor]:
+    """Hooks on saved tensors may hand them back at other strides, and the kernels take only their addresses."""
+    return [x.contiguous() for x in saved]
 
 
 def _input_rows(x: Tensor, blocks: Tensor, sources: Tensor | None, op: str) -> Quantized:
