@@ -213,6 +213,25 @@ def test_an_input_that_changed_is_cast_again(leaf):
     assert_all_equal(torch.autograd.grad(layer(hidden), layer.weight, grad), step(layer, x.detach() * 3, grad)[1:])
 
 
+def test_an_input_with_other_strides_at_the_same_address_is_cast_again():
+    layer, x, grad = problem("cpu", (256,), bias=False)
+    hidden = x * 1
+    layer(hidden)
+    hidden.data = hidden.data.T
+    assert_all_equal(torch.autograd.grad(layer(hidden), layer.weight, grad), step(layer, x.detach().T, grad)[1:])
+
+
+def test_new_data_cannot_take_the_address_of_a_shared_input():
+    layer, x, _ = problem("cpu")
+    hidden = x * 1
+    memory = StorageWeakRef(hidden.untyped_storage())
+    layer(hidden)
+    hidden.data = hidden.data * 3
+    assert not memory.expired()
+    del hidden
+    assert memory.expired()
+
+
 def test_a_shared_copy_goes_with_its_input():
     layer, x, _ = problem("cpu")
     hidden = x * 1

@@ -15,7 +15,8 @@ from deep_gemm.runtime import device
 
 class _Offer(NamedTuple):
     source: weakref.ref[Tensor]
-    state: tuple[int, int, int]
+    storage: torch.UntypedStorage  # Held so that other data, given to the source's `.data`, cannot take its address.
+    state: tuple[object, ...]
     copy: Tensor
 
 
@@ -41,7 +42,7 @@ def find(x: Tensor) -> Tensor | None:
 
 def offer(x: Tensor, copy: Tensor) -> None:
     global _last
-    _last = _Offer(weakref.ref(x, _drop), _state(x), copy)
+    _last = _Offer(weakref.ref(x, _drop), x.untyped_storage(), _state(x), copy)
 
 
 def forget() -> None:
@@ -54,5 +55,6 @@ def _drop(_: object) -> None:
     forget()
 
 
-def _state(x: Tensor) -> tuple[int, int, int]:
-    return x._version, x.data_ptr(), device.current_stream(x.get_device()) if x.is_cuda else 0
+def _state(x: Tensor) -> tuple[object, ...]:
+    stream = device.current_stream(x.get_device()) if x.is_cuda else 0
+    return x._version, x.data_ptr(), x.shape, x.stride(), stream
