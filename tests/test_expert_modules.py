@@ -1,6 +1,7 @@
 """Recognising a module of experts, and its activation, with no model's name."""
 
 import functools
+import types
 
 import pytest
 import torch
@@ -27,9 +28,10 @@ class StackedExperts(nn.Module):
     def _apply_gate(self, product):
         return SwiGLU(7, 1.702, 1)(product[:, ::2], product[:, 1::2])
 
-    @functools.wraps(nn.Module.forward)
     def forward(self, x, ids, weights):
         raise AssertionError("recognising a module must not run it")
+
+    forward = types.FunctionType(forward.__code__, {"__name__": "transformers.integrations.moe"})
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -74,9 +76,14 @@ def test_what_may_compute_something_else_is_refused():
         def forward(self, x, ids, weights):
             return x
 
+    class DecoratedExperts(StackedExperts):
+        @functools.wraps(StackedExperts.forward)
+        def forward(self, x, ids, weights):
+            return 2 * super().forward(x, ids, weights)
+
     normed, swapped = StackedExperts(), StackedExperts()
     normed.norm, swapped.is_concatenated = nn.LayerNorm(64), True
     cases = {"interface": OwnExperts(), "norm.weight": normed, "activation": swapped, "32": StackedExperts(inner=48)}
-    for cause, module in cases.items():
+    for cause, module in *cases.items(), ("interface", DecoratedExperts()):
         with pytest.raises(Unsupported, match=cause):
             layout_of(module)

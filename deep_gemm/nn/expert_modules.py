@@ -62,8 +62,10 @@ def layout_of(module: Any) -> ExpertLayout:
     """Raises `Unsupported` unless `fp8_moe` computes what `module` does. It reads no weight, so they may be meta."""
     kind = type(module).__name__
     forward = vars(type(module)).get("original_class", type(module)).forward  # That from before `convert`.
-    # transformers wraps the `forward` of such a class. One that a subclass overrides may compute anything.
-    if not all(hasattr(module, flag) for flag in _FLAGS) or not hasattr(forward, "__wrapped__"):
+    # transformers wraps the `forward` of such a class. Any other may compute anything. `__module__` would not tell
+    # them apart, since a decorator copies it.
+    defined_in = getattr(forward, "__globals__", {}).get("__name__", "")
+    if not all(hasattr(module, flag) for flag in _FLAGS) or not defined_in.startswith("transformers.integrations."):
         raise Unsupported(f"{kind} does not follow transformers' interface for experts")
     if getattr(module, "has_post_expert_norm", False):
         raise Unsupported(f"{kind} normalises each expert's output")
