@@ -74,6 +74,7 @@ def test_a_layer_with_its_own_forward_is_left_and_named(hook):
         (lambda: nn.Sequential(*(Conv1D() for _ in range(5))), True, r"nothing: Conv1D is no nn.Linear.*2 and 2 more"),
         (lambda: nn.Sequential(Conv1D(), nn.Linear(8, 8)), True, "1 layer and left others: Conv1D"),
         (lambda: nn.MultiheadAttention(8, 1), True, r"is a subclass of nn.Linear.*\(out_proj\)"),
+        (lambda: nn.Sequential(nn.Linear(8, 8), nn.LazyLinear(8)), True, "1 layer and left others: LazyLinear"),
         (lambda: nn.Embedding(8, 8), True, "nothing: Embedding holds no nn.Linear"),
         (lambda: convert(mlp()), True, "nothing: it found 2 layers in FP8 already"),
         (mlp, False, "nothing: `filter` refused 2 layers"),

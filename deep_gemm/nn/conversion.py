@@ -71,7 +71,11 @@ def _stand_in(experts: nn.Module) -> nn.Linear:
 
 def _share(model: nn.Module) -> float:
     layers = nn.ModuleList(layer for layer in model.modules() if isinstance(layer, (Fp8Linear, Fp8Experts)))
-    return sum(x.numel() for x in layers.parameters()) / max(sum(x.numel() for x in model.parameters()), 1)
+    return _size(layers) / max(_size(model), 1)
+
+
+def _size(model: nn.Module) -> int:
+    return sum(x.numel() for x in model.parameters() if not nn.parameter.is_lazy(x))
 
 
 def _obstacle(layer: nn.Module) -> str | None:
