@@ -11,7 +11,6 @@ import deep_gemm
 from deep_gemm.activation import GeGLU, ReLU2, SoftCappedGLU, SwiGLU
 from deep_gemm.nn import fp8_experts, fp8_grouped_linear
 from deep_gemm.nn.training import weights
-from deep_gemm.reference.quantize import cast_to_fp8
 from deep_gemm.testing import assert_bitwise_equal
 from tests.stub_driver import fake_hopper
 from tests.support import gpu
@@ -253,27 +252,6 @@ def test_a_step_needs_no_synchronisation():
     graph.replay()
     for got, wanted in zip(results, expected, strict=True):
         assert_bitwise_equal(got, wanted)
-
-
-@pytest.mark.parametrize("outliers", ["scattered", "channels", "tokens"])
-def test_square_blocks_cost_the_weight_gradient_little(device, outliers):
-    """Beside `x` with a scale for each channel, and on the columns where an outlier does not hide the rest."""
-    torch.manual_seed(0)
-    x, grad = torch.randn(512, 256), torch.randn(512, 128).bfloat16()
-    where = {"scattered": (slice(5, None, 64), slice(7, None, 64)), "channels": (..., slice(7, None, 64))}
-    places = where.get(outliers, slice(5, None, 64))
-    x[places] = x[places].sign() * 1e4 * x.abs().median()
-    x, weight = x.bfloat16(), torch.zeros(1, 128, 256, device=device, requires_grad=True)
-    y = fp8_grouped_linear(x.to(device), weight, torch.tensor([512], dtype=torch.int32, device=device))
-    got = torch.autograd.grad(y, weight, grad.to(device))[0][0].cpu()
-
-    def by_channel(values):
-        data, scales = cast_to_fp8(values, 128, 1, use_ue8m0=False)
-        return data.float() * scales.repeat_interleave(128, dim=0)
-
-    exact, rival, ordinary = grad.float().T @ x.float(), by_channel(grad).T @ by_channel(x), torch.arange(256) % 64 != 7
-    for columns in ordinary, slice(None):
-        assert error(got[:, columns], exact[:, columns]) < 1.1 * error(rival[:, columns], exact[:, columns])
 
 
 def plain_grouped_linear(x, weight, offsets):

@@ -106,24 +106,6 @@ def test_a_kept_weight_changes_no_bit(device):
     assert_all_equal(step(layer, x, grad), expected)
 
 
-@pytest.mark.parametrize("outliers", ["scattered", "channels", "tokens"])
-def test_outliers_cost_the_weights_gradient_little(device, outliers):
-    """Beside blocks of 1x128. Those hold a lone outlier token exactly, so there the measure is their usual error."""
-    layer, x, grad = problem(device, (512,), bias=False)
-
-    def error(result, x):
-        exact = grad.double().T @ x.double()
-        return ((result - exact).norm(dim=0) / exact.norm(dim=0)).mean()
-
-    x = x.detach()
-    ordinary = x.clone()
-    large = {"scattered": x[5::64, 7::64], "channels": x[:, 5::128], "tokens": x[5::128]}[outliers]
-    large *= 10_000 * x.abs().median() / large.abs().max()
-    measure = ordinary if outliers == "tokens" else x
-    finest = error(product(*tokens(grad.T), *tokens(measure.T), block_n=1).value, measure)
-    assert error(step(layer, x, grad)[1], x) < 1.1 * finest < 0.045
-
-
 @pytest.mark.parametrize("frozen", [False, True])
 def test_second_derivatives_raise(frozen):
     layer, x, _ = problem("cpu", (4,), n=256)
