@@ -64,7 +64,7 @@ def test_each_product_is_that_of_the_quantised_operands(device, leading, k, n, d
     x, grad, weight = x.detach().view(-1, k), grad.view(-1, n), layer.weight.detach()
     assert_matches(y.view(-1, n), product(*tokens(x), *blocks(weight)).plus(layer.bias.detach()))
     assert_matches(grad_x.view(-1, k), product(*tokens(grad), *blocks(weight.T)))
-    assert_matches(grad_weight, product(*tokens(grad.T), *blocks(x.T)))
+    assert_matches(grad_weight, product(*tokens(grad.T), *tokens(x.T), block_n=1))
     torch.testing.assert_close(grad_bias, grad.double().sum(dim=0).to(dtype))
 
 
@@ -104,6 +104,17 @@ def test_a_kept_weight_changes_no_bit(device):
     expected = step(layer, x, grad)
     layer.requantize_weight = False
     assert_all_equal(step(layer, x, grad), expected)
+
+
+@pytest.mark.parametrize("outliers", ["channels", "tokens"])
+def test_outliers_cost_the_weights_gradient_no_more_than_in_blocks_of_1x128(device, outliers):
+    layer, x, grad = problem(device, (512,), bias=False)
+    x = x.detach()
+    (x[:, 5::128] if outliers == "channels" else x[5::128]).mul_(10_000)
+    exact = grad.double().T @ x.double()
+    results = step(layer, x, grad)[1], product(*tokens(grad.T), *tokens(x.T), block_n=1).value
+    ours, finest = (((result - exact).norm(dim=0) / exact.norm(dim=0)).mean() for result in results)
+    assert ours < 1.1 * finest < 0.045
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -164,7 +175,7 @@ def test_any_subset_may_be_trained(device, trained):
 
 def test_only_fp8_is_saved_for_backward():
     layer, x, grad = problem("cpu", (1024,))
-    activations, weight = 1024 * 256 + 8 * 2 * 4, 384 * 256 + 3 * 2 * 4
+    activations, weight = 1024 * 256 + 8 * 256 * 4, 384 * 256 + 3 * 2 * 4
     assert saved_for_backward(layer, x) == activations
     assert activations + weight < saved_for_backward(nn.Linear(256, 384, dtype=torch.bfloat16), x)
 

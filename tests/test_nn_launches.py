@@ -48,15 +48,13 @@ def test_a_step_launches_what_the_public_operations_would(m):
         ours = driver.launches
         driver.clear()
         x, weight, bias = x.detach(), layer.weight.detach(), layer.bias.detach()
-        x_fp8, _ = deep_gemm.per_token_cast_to_fp8_and_transpose(x)
+        x_fp8, x_t = deep_gemm.per_token_cast_to_fp8_and_transpose(x)
         weight_fp8, weight_t = deep_gemm.per_block_cast_to_fp8_and_transpose(weight)
         deep_gemm.fp8_gemm_nt(x_fp8, weight_fp8, torch.empty_like(grad), bias=bias)
         grad_fp8, grad_t = deep_gemm.per_token_cast_to_fp8_and_transpose(grad)
-        deep_gemm.fp8_gemm_nt(grad_t, blocks(x.T), torch.empty_like(weight))
+        deep_gemm.fp8_gemm_nt(grad_t, x_t, torch.empty_like(weight), recipe=(1, 1, 128))
         deep_gemm.fp8_gemm_nt(grad_fp8, weight_t, torch.empty_like(x))
-        # No public cast gives the first one's two kinds of blocks.
-        assert [*map(without_places, ours[1:])] == [*map(without_places, driver.launches[1:])]
-    assert [ours[0][f"{side}.scales.width_log2"] for side in ("straight", "transposed")] == [0, 7]
+        assert [*map(without_places, ours)] == [*map(without_places, driver.launches)]
 
 
 @pytest.mark.parametrize(("leading", "k", "n"), [((2, 75), 256, 384), ((131,), 100, 57), ((), 640, 256)])
@@ -84,11 +82,11 @@ def test_each_gemm_reads_what_the_casts_wrote(leading, k, n):
 
     m = x.numel() // k
     passes = (
-        [(of_x["straight"], m, k, 1), (of_x["transposed"], k, m, 128), (products[0][2], n, k, 128)],
+        [(of_x["straight"], m, k, 1), (of_x["transposed"], k, m, 1), (products[0][2], n, k, 128)],
         [
             (of_grad["straight"], m, n, 1),
             (of_grad["transposed"], n, m, 1),
-            (of_x["transposed"], k, m, 128),
+            (of_x["transposed"], k, m, 1),
             (again["transposed"], k, n, 128),
         ],
     )

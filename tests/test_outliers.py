@@ -1,4 +1,4 @@
-"""What outliers do to a weight gradient whose `x` has square blocks. These are the figures of docs/training.md."""
+"""What outliers do to weight gradients. These are the figures of docs/training-experts.md."""
 
 import pytest
 import torch
@@ -61,7 +61,10 @@ def test_one_product(device, layer, where, which):
     exact, finest = grad.float().T @ x.float(), by_feature(grad).T @ by_feature(x)
     columns = [slice(None)] if where == "tokens" else [slice(None), ~mask.any(dim=0)]
     errors = [100 * error(result[:, own], exact[:, own]) for own in columns for result in (ours, finest)]
-    assert errors == pytest.approx(ERRORS[where, which], abs=0.1)
+    if layer is fp8_linear:
+        assert errors[0::2] == pytest.approx(errors[1::2], abs=0.1)
+    else:
+        assert errors == pytest.approx(ERRORS[where, which], abs=0.1)
 
 
 @pytest.mark.parametrize(("which", "expected"), [(None, 6.0), ("largest", 6.0), ("median", 9.7)])

@@ -18,7 +18,8 @@ from deep_gemm.configs.launch import Arg, Scratch, Size, Step, View, count_block
 from deep_gemm.configs.params import BLOCK
 
 TOKENS, WEIGHT = E4M3(1), E4M3(BLOCK)
-X_T = E4M3(BLOCK)  # Square blocks let the weight's gradient run on the forward main loop, which is faster.
+# Blocks of 128x128 would multiply faster, but give 1.4 times the error where one token is far larger than the rest.
+X_T = E4M3(1)
 
 
 class Quantized(NamedTuple):
@@ -100,11 +101,12 @@ def _cast(x: View, straight: Quantized | None, transposed: Quantized | None) -> 
     if straight is None:
         x, straight, transposed = x._replace(shape=x.shape[::-1], strides=x.strides[::-1]), transposed, None
     assert straight is not None
-    blocks, blocks_t = (
-        quantize.Blocks(it.format.block_rows, it.format.block_k) for it in (straight, transposed or straight)
-    )
-    second = transposed and (transposed.data, transposed.scales)
-    return [quantize.launch(x, blocks, (straight.data, straight.scales), second, blocks_t)]
+    blocks = quantize.Blocks(straight.format.block_rows, straight.format.block_k)
+    return [
+        quantize.launch(
+            x, blocks, (straight.data, straight.scales), transposed and (transposed.data, transposed.scales)
+        )
+    ]
 
 
 def _gemm(a: Operand, b: Operand, name: str, dtype: str, bias: View | None = None) -> Gemm:

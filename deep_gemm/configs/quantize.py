@@ -52,11 +52,7 @@ def spec(element: str) -> KernelSpec:
 
 
 def launch(
-    x: View,
-    blocks: Blocks,
-    cast: tuple[View, View],
-    cast_of_transpose: tuple[View, View] | None = None,
-    blocks_of_transpose: Blocks | None = None,
+    x: View, blocks: Blocks, cast: tuple[View, View], cast_of_transpose: tuple[View, View] | None = None
 ) -> Launch:
     """Writes the data and scales of `x`, and those of `x.T` if asked. One size of `x` may vary."""
     # The kernel reads along rows. Given a column-major `x` it reads `x.T`, and its two outputs trade places.
@@ -72,7 +68,7 @@ def launch(
         "tile_counts.down": down,
         "tile_counts.across": across,
         **_output(*cast, blocks, flipped),
-        **(_output(*cast_of_transpose, blocks_of_transpose or blocks, not flipped) if cast_of_transpose else {}),
+        **(_output(*cast_of_transpose, blocks, not flipped) if cast_of_transpose else {}),
     }
     return Launch(spec(_ELEMENTS[x.dtype]), values, (product(down, across),))
 
