@@ -1,4 +1,4 @@
-"""`FrozenFp8Linear` with a prepared MXFP4 weight."""
+"""Frozen layers with prepared MXFP4 weights."""
 
 import copy
 import pickle
@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from deep_gemm import InputError, Mxfp4Weight, prepare_mxfp4
-from deep_gemm.nn import FrozenFp8Linear
+from deep_gemm.nn import FrozenFp8Experts, FrozenFp8Linear
 from deep_gemm.nn.functional import fp8_linear
+from tests.stub_driver import fake_hopper
 from tests.support.checks import assert_same_bits
 from tests.support.mxfp4 import assert_same_values, checkpoint, decoded
 from tests.support.mxfp4_cases import assert_rows_close
@@ -88,3 +89,19 @@ def test_bad_arguments():
         FrozenFp8Linear(weight[0], torch.ones(N))
     with pytest.raises(InputError, match=f"takes {K} features"):
         FrozenFp8Linear(weight[0])(tokens("cpu", 256))
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("experts", [False, True])
+def test_row_scales_that_were_cast_behind_the_layers_back_are_refused(experts, needs_gradient):
+    """FSDP's mixed precision casts buffers so. The kernels would read them as FP32."""
+    layer, routing = layer_of("cpu"), ()
+    if experts:
+        layer = FrozenFp8Experts(*(prepare_mxfp4(*checkpoint("cpu", 2, n, k)) for n, k in ((64, K), (K, 32))))
+        routing = torch.zeros(3, 1, dtype=torch.int32), torch.ones(3, 1)
+    for buffer in filter(torch.is_floating_point, layer.buffers()):
+        buffer.data = buffer.bfloat16()
+    x = torch.zeros(3, K, dtype=torch.bfloat16, requires_grad=needs_gradient)
+    with fake_hopper() as driver, pytest.raises(InputError, match=r"scales of `\w+` have dtype torch.bfloat16"):
+        layer(x, *routing)
+    assert not driver.launches

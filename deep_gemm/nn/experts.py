@@ -128,7 +128,7 @@ def _weight(check: Checker, name: str, weight: Tensor | Weights, x: Tensor, part
         _check_tensor(check, name, data, x, FLOAT_DTYPES, 3)
     else:
         packed = mxfp4.k_of(format) > 0
-        _check_tensor(check, f"scale_{name}", scales, x, SCALE_DTYPES, 3)
+        _check_tensor(check, f"scale_{name}", scales, x, (torch.float32,) if packed else SCALE_DTYPES, 3)
         _check_tensor(check, name, data, x, (torch.uint8 if packed else torch.float8_e4m3fn,), 4 if packed else 3)
         if torch.is_grad_enabled() and (data.requires_grad or scales.requires_grad):
             raise check.fail(f"a quantised `{name}` has no gradient, but its data or scales require one")
