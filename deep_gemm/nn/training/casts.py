@@ -14,11 +14,12 @@ from deep_gemm.configs.epilogues import activation_values
 from deep_gemm.configs.launch import under
 from deep_gemm.configs.params import BLOCK
 from deep_gemm.jit.spec import KernelSpec
-from deep_gemm.nn.training.launching import launch, with_aligned_rows
+from deep_gemm.nn.training.launching import launch
 from deep_gemm.ops import activations
 from deep_gemm.ops.call import Call
 from deep_gemm.ops.operation import operation
 from deep_gemm.ops.quantize import Quantized
+from deep_gemm.ops.strides import dense_copy, has_aligned_rows
 from deep_gemm.reference import training as reference
 
 
@@ -82,7 +83,7 @@ def gather(
     if not call.on_gpu:
         _fill(outputs, reference.gather(x, blocks, sources, factors, square))
         return outputs
-    x = with_aligned_rows(x)
+    x = x if has_aligned_rows(x) else dense_copy(x)
     values = {"x": x, "row_bytes": 2 * x.stride(0), "sources": sources, "factors": factors, "square": square}
     _launch(call, kernels.GATHER, x.shape[1], values, rows=outputs[:2], columns=outputs[2:])
     return outputs

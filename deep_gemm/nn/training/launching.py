@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from deep_gemm.configs.launch import Arg, Launch, Size
 from deep_gemm.jit.spec import KernelSpec
 from deep_gemm.ops.call import Call
-from deep_gemm.ops.checks import TMA_ALIGNMENT
 
 
 def launch(call: Call, spec: KernelSpec, values: Mapping[str, Any], grid: tuple[Size, ...]) -> None:
@@ -28,10 +25,3 @@ def launch(call: Call, spec: KernelSpec, values: Mapping[str, Any], grid: tuple[
         return [Launch(spec, {path: Arg(path) for path in values}, tuple(map(Arg, "XYZ"[: len(grid)])))]
 
     call.run_by_key((spec.name, *values), steps)
-
-
-def with_aligned_rows(x: Tensor) -> Tensor:
-    """`x`, or a copy if it does not have a last stride of 1 and rows that start at multiples of 16 bytes."""
-    *outer, inner = x.stride()
-    offsets = x.data_ptr(), *(stride * x.itemsize for stride in outer)
-    return x if inner == 1 and not any(at % TMA_ALIGNMENT for at in offsets) else x.new_empty(x.shape).copy_(x)

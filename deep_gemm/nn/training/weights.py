@@ -11,10 +11,11 @@ from deep_gemm.configs.formats import Mxfp4
 from deep_gemm.configs.launch import under
 from deep_gemm.configs.params import BLOCK, scales_values
 from deep_gemm.nn.scales import shape_of
-from deep_gemm.nn.training.launching import launch, with_aligned_rows
+from deep_gemm.nn.training.launching import launch
 from deep_gemm.ops import expert_weights, mxfp4
 from deep_gemm.ops.call import Call, dtype_name
 from deep_gemm.ops.operation import operation
+from deep_gemm.ops.strides import dense_copy, has_aligned_rows
 from deep_gemm.reference import training as reference
 
 
@@ -52,7 +53,7 @@ def cast(
     experts, n, k = shape_of(w, scale_w, format_w)
     rows, unit_rows = n // parts, Mxfp4.unit_rows if mxfp4.k_of(format_w) else 1
     down, across = ceil_div(rows, BLOCK), ceil_div(k, BLOCK)
-    w = w if scale_w is None else with_aligned_rows(w)
+    w = w if scale_w is None or has_aligned_rows(w) else dense_copy(w)
     expert, row, column = (stride * w.itemsize for stride in w.stride()[:3])
     part, row = (row, parts * row) if interleaved else (rows // unit_rows * row, row)
     # For each of the source's dimensions: its size, its stride and that of its scales.
