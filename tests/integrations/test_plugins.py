@@ -17,6 +17,7 @@ from deep_gemm import cli
 from deep_gemm.activation import SwiGLU
 from deep_gemm.integrations import clients, sglang, vllm
 from deep_gemm.integrations.experts import Experts
+from deep_gemm.runtime import settings
 from tests.integrations import support
 
 PYPROJECT = (Path(__file__).parents[2] / "pyproject.toml").read_text()
@@ -134,6 +135,15 @@ def test_sglang_is_left_alone_when_off_or_unknown(versions, monkeypatch, log):
         "the plug-in knows SGLang 1.0, and this is 1.1.0",
         "DG_DISABLE_PLUGINS is set",
     ]
+
+
+@pytest.mark.parametrize(("value", "invariant"), [("0", False), ("1", True), ("True", True)])
+def test_sglangs_deterministic_inference_reaches_the_dense_gemms(value, invariant, versions, monkeypatch):
+    monkeypatch.setattr(settings, "_deterministic", False)
+    monkeypatch.setenv("SGLANG_ENABLE_DETERMINISTIC_INFERENCE", value)
+    monkeypatch.setenv(clients.OFF_VARIABLE, "1")  # SGLang calls the GEMMs even so.
+    sglang.register()
+    assert settings.batch_invariant() == invariant
 
 
 def test_info_says_what_each_client_will_call(versions, monkeypatch, capsys):
