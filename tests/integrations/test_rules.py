@@ -31,11 +31,15 @@ def in_vllm(changes, method="Fp8MoEMethod", layer="RoutedExperts", module="vllm.
     vars(moe).update(moe_backend="auto", is_lora_enabled=False, has_bias=False, moe_parallel_config=parallel)
     vars(moe).update(in_dtype=torch.bfloat16, num_local_experts=8, hidden_dim=256, intermediate_size_per_partition=128)
     config = Fields(kernel_config=Fields(monokernel=False), parallel_config=Fields(enable_elastic_ep=False))
-    config.model_config = Fields(hf_text_config=Fields(model_type="qwen3_moe"))
+    config.model_config = Fields(hf_text_config=Fields(model_type="qwen3_moe"), quantization_config=None)
     envs = Fields(VLLM_USE_DEEP_GEMM=1, VLLM_MOE_USE_DEEP_GEMM=1, VLLM_BATCH_INVARIANT=0, VLLM_STRICT_QUANT_SCHEME=0)
     case = Fields(moe=moe, config=config, envs=envs, method=instance(method, moe_block_shape=[128, 128]), chose=False)
     change(case, changes)
     return vllm_rules.experts(instance(layer, module, moe_config=moe), case.method, config, envs, case.chose)
+
+
+def vllm_targets(targets):
+    return {"config.model_config.quantization_config": Fields(targets=targets)}
 
 
 def vllm_activation(name, **constants):
@@ -47,6 +51,7 @@ def vllm_activation(name, **constants):
     [
         ({}, SwiGLU()),
         ({"moe.moe_backend": "deep_gemm", "envs.VLLM_STRICT_QUANT_SCHEME": 1}, SwiGLU()),
+        (vllm_targets({"lm_head": "fp8_per_block", "*.o_proj": Fields(weight="mxfp8")}), SwiGLU()),
         (vllm_activation("silu", swiglu_limit=10.0), SwiGLU(10.0)),
         (vllm_activation("swiglustep"), SwiGLU(7.0, limit_after=True)),
         (
@@ -99,6 +104,8 @@ def test_vllm_gpt_oss_is_interleaved_and_alone_may_be_padded():
         ({"envs.VLLM_BATCH_INVARIANT": 1}, "VLLM_BATCH_INVARIANT"),
         ({"config.kernel_config.monokernel": True}, "--monokernel"),
         ({"chose": True}, "format was chosen"),
+        (vllm_targets({"*.experts": Fields(weight=None, activation=None)}), "format was chosen"),
+        ({"method": instance("Fp8MoEMethod", moe_block_shape=[128, 128], create_weights=print)}, "as it loads them"),
         ({"moe.qat_activation_key": object()}, "format was chosen"),
         ({"config.model_config.hf_text_config.model_type": "ergo"}, "changes how they compute"),
     ],

@@ -39,7 +39,8 @@ def experts(layer: Any, method: Any, config: Any, envs: Any, chose_input_format:
     plain = class_name(layer) in _PLAIN_LAYERS and config.model_config.hf_text_config.model_type not in _HOOKING_MODELS
     require(plain, "the model changes how they compute")
     chose_input_format |= moe.qat_activation_key is not None or (mxfp4 and envs.VLLM_STRICT_QUANT_SCHEME)
-    require(not chose_input_format, "a format was chosen for their inputs")
+    require(not (chose_input_format or _has_input_targets(config)), "a format was chosen for their inputs")
+    require("create_weights" not in vars(method), "vLLM quantises their weights as it loads them")
 
     result = Experts(
         mxfp4,
@@ -61,6 +62,12 @@ def _check_choices(moe: Any, config: Any, envs: Any) -> None:
         require(getattr(envs, name), f"{name} is 0")
     require(not envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set")
     require(not config.kernel_config.monokernel, "--monokernel is set")
+
+
+def _has_input_targets(config: Any) -> bool:
+    """Whether `targets` gives some layer only a format for its inputs. vLLM does not show us which layer."""
+    targets = getattr(config.model_config.quantization_config, "targets", None) or {}
+    return any(not isinstance(spec, str) and spec.weight is None for spec in targets.values())
 
 
 def _check_parallelism(parallel: Any, config: Any) -> None:
