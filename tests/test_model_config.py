@@ -1,5 +1,6 @@
 """`precompile --model`: the families that a Hugging Face config asks for, and that they cover serving."""
 
+import dataclasses
 import json
 
 import pytest
@@ -21,7 +22,6 @@ BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weig
 FINE_BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
 DEEPSEEK_V3 = SIZES | BLOCK_FP8 | {"model_type": "deepseek_v3", "n_routed_experts": 256, "moe_layer_freq": 1}
 DEEPSEEK_V4 = DEEPSEEK_V3 | {"model_type": "deepseek_v4", "index_topk": 512, "hc_mult": 4, "compress_ratios": [4, 128]}
-DEEPSEEK_V4 |= {"expert_dtype": "fp4"}
 FOUR_BITS = {"quantization_config": {"config_groups": {"group_0": {"weights": {"num_bits": 4, "group_size": 32}}}}}
 LLAMA_4 = {
     "model_type": "llama4",
@@ -39,11 +39,14 @@ MODELS = {
     "Qwen MoE": (SIZES | {"model_type": "qwen3_moe", "num_experts": 128}, {"experts"}),
     "a list of MoE layers": (DEEPSEEK_V3 | {"moe_layer_freq": [0, 1, 1]}, {"fp8_per_row", "experts"}),
     "DeepSeek V3.2": (DEEPSEEK_V3 | {"index_n_heads": 64}, {"fp8_per_row", "experts", "logits"}),
-    "DeepSeek V4": (DEEPSEEK_V4, OPTIONAL - {"fp8_32x32"}),
+    "DeepSeek V4": (DEEPSEEK_V4 | {"expert_dtype": "fp4"}, OPTIONAL - {"fp8_32x32"}),
+    "DeepSeek V4 with the default experts": (DEEPSEEK_V4, OPTIONAL - {"fp8_32x32"}),
+    "DeepSeek V4 with FP8 experts": (DEEPSEEK_V4 | {"expert_dtype": "fp8"}, OPTIONAL - {"fp8_32x32", "mxfp4"}),
     "4 bits": (DEEPSEEK_V3 | FOUR_BITS, OPTIONAL - {"logits", "prenorm"}),
     "32x32 blocks": (DEEPSEEK_V4 | FINE_BLOCKS, OPTIONAL),
     "Llama 4": (LLAMA_4, {"fp8_per_row", "experts"}),
     "nested, with defaults": ({"model_type": "llava", "text_config": {"model_type": "mixtral"}}, OPTIONAL),
+    "nested, with sizes": ({"model_type": "llava", "text_config": SIZES | {"model_type": "mixtral"}}, {"experts"}),
     "unknown": (SIZES | {"model_type": "new"}, OPTIONAL),
     "GPT-2": ({"model_type": "gpt2", "n_embd": 768}, OPTIONAL),
 }
@@ -61,6 +64,19 @@ def save(tmp_path):
 @pytest.mark.parametrize(("config", "needed"), MODELS.values(), ids=MODELS)
 def test_only_what_a_config_rules_out_is_left_out(save, config, needed):
     assert unused_families(save(config)) == OPTIONAL - needed
+
+
+def test_fields_that_are_left_to_the_defaults_of_transformers_count(save):
+    configs = pytest.importorskip("transformers").CONFIG_MAPPING
+    lost = {}
+    for model_type in configs.keys():  # noqa: SIM118 (iterating over it directly is not lazy)
+        short = SIZES | {"model_type": model_type}
+        if unused := unused_families(save(short)):
+            fields = dataclasses.fields(configs[model_type])
+            defaults = {field.name: field.default for field in fields if isinstance(field.default, int)}
+            lost[model_type] = unused - unused_families(save(defaults | short))
+    assert len(lost) > 40
+    assert {model_type: families for model_type, families in lost.items() if families} == {}
 
 
 def test_a_quantisation_in_a_file_of_its_own_counts(save):
@@ -123,6 +139,8 @@ def test_a_byte_order_mark(save, encoding):
 
 
 def test_a_file_that_is_no_config(save, tmp_path):
+    with pytest.raises(InputError, match="Qwen/Qwen3-8B does not exist.*on this machine"):
+        unused_families(tmp_path / "Qwen/Qwen3-8B")
     with pytest.raises(InputError, match="holds a list"):
         unused_families(save([LLAMA]))
     (tmp_path / "model.safetensors").write_bytes(b"\x80\x81")

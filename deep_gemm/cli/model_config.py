@@ -23,6 +23,14 @@ _FIELDS = {
     "logits": re.compile("^index|indexer|_index_|sparse_att|(^|_)[dn]sa"),
     "prenorm": re.compile("(^|_)m?hc(_|$)|hyper_?conn"),
 }
+# A config may leave out a field that has its default, and these model types have the family by default.
+_DEFAULTS = {
+    "experts": re.compile(r"moe|_next|_exp|deepseek_(v\d|ocr)|kimi|llama4|mistral(_large)?4|mixtral"),
+    "logits": re.compile("deepseek_v(32|4)|_dsa|glm5|mistral_large4|qwen4"),
+    "prenorm": re.compile("deepseek_v4|glm5|qwen4"),
+}
+_FOUR_BIT_EXPERTS = re.compile("deepseek_v4")  # What vLLM takes a missing `expert_dtype` to mean.
+
 _QUANTIZATION = re.compile("quant|compression")
 _FOUR_BITS = re.compile("fp4|e2m1")
 _BLOCK_FIELDS = ("weight_block_size", "block_structure")
@@ -32,10 +40,14 @@ def unused_families(path: Path) -> set[str]:
     """Keys of `catalog.FAMILIES`. `path` is a config.json or its folder."""
     path = path / "config.json" if path.is_dir() else path
     config = _read(path)
-    if not _is_understood(config):
+    model_type = _known_type(config)
+    if model_type is None:
         return set()
     fields = [(name, value) for name, value in _fields(config) if value]
     unused = {family for family, pattern in _FIELDS.items() if not any(pattern.search(name) for name, _ in fields)}
+    unused -= {family for family, pattern in _DEFAULTS.items() if pattern.search(model_type)}
+    if _FOUR_BIT_EXPERTS.match(model_type) and "expert_dtype" not in dict(fields):
+        fields.append(("expert_dtype", "fp4"))
 
     quantization = [value for name, value in fields if _QUANTIZATION.search(name)]
     has_own_file = any(path.parent.glob("*quant*.json"))  # Some quantisers keep one.
@@ -51,6 +63,8 @@ def unused_families(path: Path) -> set[str]:
 def _read(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())  # From bytes, so that a byte-order mark is understood.
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Give a model's config.json, or its folder, on this machine") from None
     except ValueError as error:
         raise InputError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict):
@@ -58,12 +72,13 @@ def _read(path: Path) -> dict[str, Any]:
     return config
 
 
-def _is_understood(config: dict[str, Any]) -> bool:
-    """A nested config may leave out every field that has its default. Then it lacks the width too, or the depth."""
+def _known_type(config: dict[str, Any]) -> str | None:
+    """The language model's type, unless that is unknown or the config leaves even its width or depth to a default."""
     while isinstance(nested := config.get("text_config"), dict):
         config = nested
-    is_known = _KNOWN_TYPES.match(str(config.get("model_type")))
-    return bool(is_known and config.get("hidden_size") and config.get("num_hidden_layers"))
+    model_type = str(config.get("model_type"))
+    has_sizes = config.get("hidden_size") and config.get("num_hidden_layers")
+    return model_type if has_sizes and _KNOWN_TYPES.match(model_type) else None
 
 
 def _fields(value: object) -> Iterator[tuple[str, Any]]:
