@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from deep_gemm.errors import JitError
+from deep_gemm.errors import InputError, JitError
 from deep_gemm.jit.entry import UnreadableEntryError
 from deep_gemm.jit.store import Store, cache_problem, read_entry, writable_store
 
@@ -19,6 +19,8 @@ def run(args: argparse.Namespace) -> int:
     store = Store(args.dir) if args.dir else writable_store()
     if store is None:
         raise JitError(cache_problem())
+    if args.action == "verify" and args.dir and not args.dir.is_dir():
+        raise InputError(f"--dir is {args.dir}, which is no folder, so nothing was verified")
     return _ACTIONS[args.action](store)
 
 

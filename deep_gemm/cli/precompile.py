@@ -33,7 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the kernels for one NxK weight; may be repeated",
     )
     what.add_argument(
-        "--model", type=Path, metavar="CONFIG", help="the kernels that serve a Hugging Face config.json, or its folder"
+        "--model",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="CONFIG",
+        help="the kernels that serve a Hugging Face config.json, or its folder; may be repeated",
     )
     parser.add_argument(
         "--tp", type=_positive, metavar="N", help="the GPUs that --model is split over; its kernels serve any split"
@@ -52,6 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     specs = _chosen_specs(args)
     compiler = choice.require()
+    if args.wheel:
+        args.wheel.mkdir(parents=True, exist_ok=True)  # A bad folder shows now, and not after minutes of compiling.
     start = time.perf_counter()
     with tqdm(total=len(specs), desc=compiler.identity, unit="kernel") as progress:
         entries = jit.build_all(specs, args.jobs, on_done=lambda _: progress.update())
@@ -70,10 +77,10 @@ def _chosen_specs(args: argparse.Namespace) -> list[jit.KernelSpec]:
     if not (args.all or args.shape or args.model):
         raise InputError("say what to compile: --all, --shape N K or --model config.json")
     specs = list(catalog.all_specs()) if args.all else []
-    if args.model:
-        unused = unused_families(args.model)
+    for model in args.model:
+        unused = unused_families(model)
         families = [family for family in catalog.FAMILIES if family not in unused]
-        print(f"Kernel families for {args.model}: {', '.join(families)}", flush=True)
+        print(f"Kernel families for {model}: {', '.join(families)}", flush=True)
         specs += [spec for family in families for spec in catalog.FAMILIES[family]]
     for n, k in args.shape:
         specs += catalog.dense_specs(n, k, args.max_m)

@@ -50,6 +50,20 @@ def test_precompile_builds_the_families_that_a_model_needs(machine):
     assert machine.compiled() == ["casts", "dense_8_16_9", "experts", "fill_0", "fp8"]
 
 
+def test_precompile_takes_several_models(machine):
+    for name, model_type in ("target.json", "mixtral"), ("draft.json", "llama"):
+        config = {"model_type": model_type, "hidden_size": 512, "num_hidden_layers": 2}
+        (machine.root / name).write_text(json.dumps(config))
+    machine.command("precompile", "--model", "target.json", "--model", "draft.json")
+    assert machine.compiled() == ["casts", "experts", "fp8"]
+
+
+def test_precompile_refuses_a_bad_folder_for_the_wheel_before_it_compiles(machine):
+    (machine.root / "dist").touch()
+    assert "dist" in machine.command("precompile", "--all", "--wheel", "dist", status=1).stderr
+    assert machine.compiled() == []
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
@@ -79,6 +93,11 @@ def test_cache_list_and_verify(machine):
     before = snapshot(machine.cache)
     assert f"{victim}: wrong checksum" in machine.command("cache", "verify", status=1).stdout
     assert snapshot(machine.cache) == before
+
+
+def test_a_folder_that_does_not_exist_does_not_pass_as_verified(machine):
+    assert "absent, which is no folder" in machine.command("cache", "verify", "--dir", "absent", status=1).stderr
+    machine.command("cache", "clear", "--dir", "absent")
 
 
 def test_cache_clear_spares_locks_and_the_files_of_clients(machine):
