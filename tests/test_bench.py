@@ -177,6 +177,7 @@ def test_our_own_fault_fails_the_command(tmp_path, capsys):
         ("--shape 1 0 128", "must be positive"),
         ("--peer .", "holds no deep_gemm"),
         ("--json absent/run.json", "does not exist"),
+        ("--json .", "is a folder"),
         ("--from-json absent.json", "not a readable file"),
     ],
 )
@@ -185,6 +186,33 @@ def test_bench_refuses_before_it_starts(tmp_path, monkeypatch, arguments, messag
     monkeypatch.setattr(hardware, "current_gpu", lambda start_cuda: None)
     with pytest.raises(InputError, match=message):
         run(bench, *arguments.split())
+
+
+def test_a_picture_of_an_unknown_format_is_refused_before_timing(tmp_path):
+    pytest.importorskip("matplotlib")
+    with pytest.raises(InputError, match=r"run.html, but must end in one of .*\.png"):
+        run(bench, "--plot", tmp_path / "run.html")
+
+
+def test_every_suite_that_is_asked_for_is_shown_or_said_to_be_absent(tmp_path, capsys):
+    path = tmp_path / "run.json"
+    Report("H100", "", [result(1e-6, suite) for suite in ("decode", "mid", "large")]).save(path)
+    run(bench, "--from-json", path, "--suites", "mid", "mxfp4", "--suites", "large", "--json", tmp_path / "some.json")
+    assert list(Report.load(tmp_path / "some.json").suites()) == ["mid", "large"]
+    assert "has no results for mxfp4" in capsys.readouterr().out
+
+
+def test_a_run_that_is_cut_short_keeps_its_finished_suites(tmp_path, monkeypatch):
+    def interrupted(suite, *_):
+        if suite == "mid":
+            raise KeyboardInterrupt
+        return result(1e-6, suite)
+
+    monkeypatch.setattr(hardware, "current_gpu", lambda start_cuda: hardware.Gpu("H100", (9, 0), 132))
+    monkeypatch.setattr(bench, "measure", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run(bench, "--suites", "large", "mid", "--json", tmp_path / "run.json")
+    assert [each.suite for each in Report.load(tmp_path / "run.json").results] == ["large"] * len(SUITES["large"])
 
 
 @pytest.mark.gpu

@@ -5,11 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from deep_gemm.benchmark.results import OURS, Report, Result, natural_unit, summarize
+
+SUFFIXES = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes()]
 
 _BAR, _INK, _FAINT, _AHEAD, _BEHIND = "#7db3f5", "#111827", "#6b7280", "#047857", "#b91c1c"
 _RIVAL_COLORS = {"DeepGEMM": "#ea580c", "cuBLASLt": "#15803d", "torch.matmul": "#7c3aed"}

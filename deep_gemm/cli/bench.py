@@ -24,13 +24,14 @@ from deep_gemm.runtime import hardware
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    suites = f"{', '.join(SUITES)} (default: all)"
+    add("--suites", nargs="+", action="extend", choices=SUITES, metavar="SUITE", help=suites)
     add("--shape", nargs=3, type=int, action="append", metavar=("M", "N", "K"), help="a dense GEMM; may be repeated")
     add("--peer", type=Path, metavar="DIR", help="a folder that holds DeepGEMM's deep_gemm/ package")
     add("--jobs", type=int, default=0, help="processes that compile first; saves minutes on DeepGEMM's first run")
     add("--compile-only", action="store_true", help="stop after that, having checked each result and timed nothing")
     add("--quick", action="store_true", help="time each case for about a quarter as long; figures are noisier")
-    add("--json", type=Path, metavar="FILE", help="write every figure there")
+    add("--json", type=Path, metavar="FILE", help="write every figure there, after each suite")
     add("--plot", type=Path, metavar="FILE", help="draw the results there (needs matplotlib)")
     add("--from-json", type=Path, metavar="FILE", help="show an earlier run instead of timing; needs no GPU")
 
@@ -43,9 +44,7 @@ def run(args: argparse.Namespace) -> int:
         for case, name, fault in faults:
             print(f"{case.kind} {case.label}: {name}: {fault}")
         return int(any(name == OURS for _, name, _ in faults))
-    report = _recall(args.from_json, args.suites) if args.from_json else _measure(args)
-    if args.json:
-        report.save(args.json)
+    report = _recall(args) if args.from_json else _measure(args)
     if args.plot:
         from deep_gemm.benchmark.plot import save_plot
 
@@ -67,18 +66,30 @@ def _check_arguments(args: argparse.Namespace) -> None:
     for flag, path in (("--json", args.json), ("--plot", args.plot)):
         if path and not path.parent.is_dir():
             raise InputError(f"{flag} is {path}, but the folder {path.parent} does not exist")
-    if args.plot and not importlib.util.find_spec("matplotlib"):
-        raise InputError("--plot needs matplotlib: pip install matplotlib")
+        if path and path.is_dir():
+            raise InputError(f"{flag} is {path}, which is a folder, but must name a file")
+    if args.plot:
+        if not importlib.util.find_spec("matplotlib"):
+            raise InputError("--plot needs matplotlib: pip install matplotlib")
+        from deep_gemm.benchmark.plot import SUFFIXES
+
+        if args.plot.suffix and args.plot.suffix.lower() not in SUFFIXES:
+            raise InputError(f"--plot is {args.plot}, but must end in one of {', '.join(SUFFIXES)}")
 
 
-def _recall(path: Path, suites: list[str] | None) -> Report:
-    saved = Report.load(path)
-    report = Report(saved.gpu, saved.software, [r for r in saved.results if not suites or r.suite in suites])
+def _recall(args: argparse.Namespace) -> Report:
+    saved = Report.load(args.from_json)
+    report = Report(saved.gpu, saved.software, [r for r in saved.results if not args.suites or r.suite in args.suites])
     if not report.results:
-        raise InputError(f"{path} has none of the suites asked for; it has: {', '.join(saved.suites())}")
+        held = ", ".join(saved.suites()) or "no results"
+        raise InputError(f"{args.from_json} has none of the suites asked for; it has: {held}")
     _print_heading(report)
     for suite, results in report.suites().items():
         print(f"\n{format_suite(suite, results)}")
+    if absent := [suite for suite in args.suites or () if suite not in saved.suites()]:
+        print(f"\n{args.from_json} has no results for {', '.join(absent)}")
+    if args.json:
+        report.save(args.json)
     return report
 
 
@@ -118,6 +129,8 @@ def _measure(args: argparse.Namespace) -> Report:
         results = [measure(suite, case, libraries, effort) for case in tqdm(cases, suite, leave=False, disable=None)]
         print(f"\n{format_suite(suite, results)}", flush=True)
         report.results.extend(results)
+        if args.json:
+            report.save(args.json)  # A run that is cut short keeps the suites that it finished.
     return report
 
 
