@@ -14,3 +14,4 @@ trap 'rm -rf "$scratch"' EXIT
 "$python" -m pip install --force-reinstall --no-deps --no-index "$scratch"/*.whl
 mkdir -p dist
 mv --verbose "$scratch"/*.whl dist/
+echo "Installed deep_gemm for $python. Import it from outside $PWD, where the source folder would hide it"
