@@ -10,8 +10,9 @@ from deep_gemm.errors import JitError
 from deep_gemm.jit import environment, places, toolchain
 from deep_gemm.jit.toolchain import Toolchain
 
-FAST_RELEASE = (13, 0)  # Older compilers give slower kernels.
+FAST_RELEASE = (12, 9)  # Before it, ptxas schedules the promotion of FP8 sums badly.
 
+_ADVISED_RELEASE = (13, 0)
 _KINDS = ("nvrtc", "nvcc")  # NVRTC wins among equals, since it compiles three times as fast.
 _USE_NVRTC = "DG_JIT_USE_NVRTC"
 # These lie apart from CUDA 12's wheels, so they leave torch's own alone.
@@ -67,7 +68,7 @@ def problems(chosen: Toolchain) -> list[str]:
         found.append(f"{unmet}. Compiling with {chosen.path}")
     if chosen.release < FAST_RELEASE:
         found.append(
-            f"{chosen.identity} gives slower kernels than CUDA {toolchain.dotted(FAST_RELEASE)} does. "
+            f"{chosen.identity} gives slower kernels than CUDA {toolchain.dotted(_ADVISED_RELEASE)} does. "
             f"For faster ones, {_way_to_a_fast_compiler()}"
         )
     return found
@@ -92,10 +93,10 @@ def _unmet_request() -> str | None:
 
 def _way_to_a_fast_compiler() -> str:
     steps = []
-    if toolchain.driver_objection(FAST_RELEASE):
-        steps.append("update the NVIDIA driver to version 580 or newer")
     asked, best = request(), _best()
     installed = best is not None and best.release >= FAST_RELEASE
+    if not installed and toolchain.driver_objection(_ADVISED_RELEASE):
+        steps.append("update the NVIDIA driver to version 580 or newer")
     if asked and (installed or asked.kind == "nvcc"):
         steps.append(f"unset {asked.variable}")
     if not installed:
@@ -105,6 +106,6 @@ def _way_to_a_fast_compiler() -> str:
 
 def _install_command() -> str:
     """NVRTC and its headers, in a version that the driver runs. Unlike nvcc it needs no host compiler."""
-    if toolchain.driver_objection(FAST_RELEASE):
+    if toolchain.driver_objection(_ADVISED_RELEASE):
         return "pip install nvidia-cuda-nvrtc-cu12 nvidia-cuda-runtime-cu12 nvidia-cuda-cccl-cu12"
     return "pip install 'cuda-toolkit[nvrtc,cudart,cccl]'"

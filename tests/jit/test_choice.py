@@ -64,15 +64,17 @@ def test_nvrtc_takes_what_an_nvcc_as_new_has_cached(machine):
         ("pretend_driver(12, 8)", {}, "update the NVIDIA driver to version 580 or newer, then run: pip install"),
         ("pass", {"DG_JIT_USE_NVRTC": 0}, "unset DG_JIT_USE_NVRTC, then run: pip install"),
         ("pretend_nvrtc(13, 0, 1)", {"DG_JIT_NVCC_COMPILER": "nvcc"}, "unset DG_JIT_NVCC_COMPILER"),
+        ("pretend_driver(12, 8); pretend_nvrtc(12, 9, 1)", {"DG_JIT_NVCC_COMPILER": "nvcc"}, "unset DG_JIT_NVCC"),
     ],
 )
 def test_a_slow_compiler_gives_one_warning_with_the_way_out(machine, setup, variables, advice):
-    (warning,) = warnings_in(machine.run(f"{setup}; load(1); load(2)", FAKE_NVCC_VERSION="12.9.1", **variables))
-    assert f"nvcc-12.9.1 gives slower kernels than CUDA 13.0 does. For faster ones, {advice}" in warning
+    (warning,) = warnings_in(machine.run(f"{setup}; load(1); load(2)", FAKE_NVCC_VERSION="12.8.1", **variables))
+    assert f"nvcc-12.8.1 gives slower kernels than CUDA 13.0 does. For faster ones, {advice}" in warning
     assert ("pip install" in warning) == ("pip install" in advice)
 
 
 def test_neither_a_fast_compiler_nor_a_cached_kernel_warns(machine):
     assert not warnings_in(machine.run("load(1)"))
-    machine.run("load(1)", FAKE_NVCC_VERSION="12.9.1")
-    assert not warnings_in(machine.run("load(1)", FAKE_NVCC_VERSION="12.9.1"))
+    assert not warnings_in(machine.run("load(2)", FAKE_NVCC_VERSION="12.9.1"))
+    machine.run("load(1)", FAKE_NVCC_VERSION="12.8.1")
+    assert not warnings_in(machine.run("load(1)", FAKE_NVCC_VERSION="12.8.1"))
