@@ -92,13 +92,10 @@ def test_bad_arguments():
 
 
 @pytest.mark.parametrize("needs_gradient", [False, True])
-@pytest.mark.parametrize("experts", [False, True])
-def test_row_scales_that_were_cast_behind_the_layers_back_are_refused(experts, needs_gradient):
-    """FSDP's mixed precision casts buffers so. The kernels would read them as FP32."""
-    layer, routing = layer_of("cpu"), ()
-    if experts:
-        layer = FrozenFp8Experts(*(prepare_mxfp4(*checkpoint("cpu", 2, n, k)) for n, k in ((64, K), (K, 32))))
-        routing = torch.zeros(3, 1, dtype=torch.int32), torch.ones(3, 1)
+def test_row_scales_that_were_cast_behind_the_layers_back_are_refused(needs_gradient):
+    """Experts keep them in buffers, which FSDP's mixed precision casts. The kernels would read them as FP32."""
+    layer = FrozenFp8Experts(*(prepare_mxfp4(*checkpoint("cpu", 2, n, k)) for n, k in ((64, K), (K, 32))))
+    routing = torch.zeros(3, 1, dtype=torch.int32), torch.ones(3, 1)
     for buffer in filter(torch.is_floating_point, layer.buffers()):
         buffer.data = buffer.bfloat16()
     x = torch.zeros(3, K, dtype=torch.bfloat16, requires_grad=needs_gradient)
