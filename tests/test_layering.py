@@ -40,4 +40,4 @@ def test_imports_point_downward():
         height = HEIGHTS[path.parts[0].removesuffix(".py")]
         upward |= {(path.as_posix(), part) for part in imported_parts(file) if HEIGHTS[part] > height}
     # `freeze` must keep `save_pretrained` from writing FP8 weights with no scales, if transformers is loaded.
-    assert upward == {("nn/freezing.py", "integrations")}
+    assert upward == {("nn/guards.py", "integrations")}

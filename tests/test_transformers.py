@@ -2,6 +2,8 @@
 
 import copy
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 transformers = pytest.importorskip("transformers", minversion="5.17")
 pytest.importorskip("accelerate")
 
-from safetensors.torch import load_file, save_file  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
 
 from deep_gemm.errors import InputError  # noqa: E402
 from deep_gemm.integrations.transformers import from_pretrained  # noqa: E402
@@ -137,6 +139,145 @@ def test_freezing_a_part_is_enough_for_the_whole_to_be_saved(per_expert, tmp_pat
     assert distance(load_plainly(tmp_path / "saved"), reference) < FP8_NOISE
 
 
+def test_layers_that_join_a_model_once_frozen_are_saved_with_their_scales(tmp_path):
+    reference, model = tiny_models.build("qwen3_moe"), tiny_models.build("qwen3_moe")
+    model.model.layers[1] = freeze(copy.deepcopy(reference.model.layers[1]))
+    model.save_pretrained(tmp_path)
+    assert distance(load_plainly(tmp_path), reference) < FP8_NOISE
+
+
+@pytest.mark.heavy
+def test_a_model_from_torch_load_is_saved_with_its_scales(tmp_path):
+    reference = tiny_models.build("qwen3_moe")
+    torch.save(freeze(copy.deepcopy(reference)), file := tmp_path / "model.pt")
+    program = "import sys, torch, deep_gemm; torch.load(sys.argv[1], weights_only=False).save_pretrained(sys.argv[2])"
+    subprocess.run([sys.executable, "-c", program, file, tmp_path], check=True)
+    assert distance(load_plainly(tmp_path), reference) < FP8_NOISE
+
+
+@pytest.mark.parametrize(("kind", "format"), [("qwen3_moe", "bf16"), ("qwen3_moe", "float32"), ("gpt_oss", "mxfp4")])
+def test_stacked_experts_are_saved_so_that_they_keep_their_values(kind, format, tmp_path):
+    path, values = tiny_models.write(tmp_path, kind, format)
+    from_pretrained(path).save_pretrained(tmp_path / "saved", save_original_format=False, max_shard_size="300KB")
+    assert distance(load_plainly(tmp_path / "saved"), load_plainly(values)) < FP8_NOISE
+
+
+def test_saving_changes_no_other_model_and_takes_a_state_dict(tmp_path):
+    model = tiny_models.build("qwen3_moe")
+    other = type(model)(model.config)
+    state = freeze(model).state_dict()
+    state["model.norm.weight"] = state["model.norm.weight"] * 2
+    model.save_pretrained(tmp_path / "frozen", state_dict=state)
+    assert (load_plainly(tmp_path / "frozen").model.norm.weight == 2).all()
+    other.save_pretrained(tmp_path / "other")
+    assert "quantization_config" not in tiny_models.read_config(tmp_path / "other")
+
+
+def test_a_tied_head_is_saved_as_its_values(tmp_path):
+    reference = tiny_models.build("qwen3_moe", tie_word_embeddings=True)
+    model = freeze(copy.deepcopy(reference))
+    freeze(model.lm_head)
+    model.save_pretrained(tmp_path)
+    for load in load_plainly, from_pretrained:
+        assert distance(load(tmp_path), reference) < FP8_NOISE
+
+
+def test_a_layer_whose_name_ends_in_weight_is_saved_as_its_values(tmp_path):
+    """Qwen4 has such layers, and transformers would read them back with no scales."""
+    model = tiny_models.build("qwen3_moe")
+    model.inject_weight = torch.nn.Linear(256, 4, bias=False)
+    expected = model.inject_weight.weight.detach()
+    freeze(model).save_pretrained(tmp_path)
+    assert (
+        load_file(tmp_path / "model.safetensors")["inject_weight.weight"] - expected
+    ).norm() < 0.04 * expected.norm()
+
+
+@pytest.mark.filterwarnings("ignore:deep_gemm left")
+@pytest.mark.parametrize("kind", ["ergo", "hrm_text"])
+def test_a_model_that_transformers_cannot_read_in_fp8_is_saved_as_its_values(kind, tmp_path):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {kind}")
+    reference = tiny_models.build(kind)
+    model = freeze(copy.deepcopy(reference))
+    model.save_pretrained(tmp_path)
+    assert frozen_share(model) > 0.2 and distance(load_plainly(tmp_path), reference) < FP8_NOISE
+
+
+def test_experts_that_transformers_may_transpose_are_saved(tmp_path):
+    text = tiny_models.build("qwen3_moe", moe_intermediate_size=64).config.to_diff_dict()
+    del text["model_type"]
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 256}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    auto = transformers.AutoModelForImageTextToText
+    reference = auto.from_config(config, dtype=torch.bfloat16)
+    reference.save_pretrained(tmp_path / "bf16")
+    model = from_pretrained(tmp_path / "bf16", auto_class=auto)
+    assert len(kinds(model, FrozenFp8Experts)) == 2
+    model.save_pretrained(tmp_path / "saved")
+    assert distance(from_pretrained(tmp_path / "saved", auto_class=auto), reference) < FP8_NOISE
+
+
+def test_a_sparse_config_is_completed_and_both_of_its_lists_are_kept(tmp_path):
+    path, _ = tiny_models.write(tmp_path, "qwen3_moe", "float32", hidden_act="gelu")
+    given = {"quant_method": "fp8", "activation_scheme": "Dynamic", "ignored_layers": ["visual"]}
+    tiny_models.edit_config(path, quantization_config=given)
+    with pytest.warns(UserWarning, match="activation"):
+        from_pretrained(path).save_pretrained(tmp_path / "saved")
+    saved = tiny_models.read_config(tmp_path / "saved")["quantization_config"]
+    assert (saved["weight_block_size"], saved["activation_scheme"]) == ([128, 128], "dynamic")
+    assert saved["ignored_layers"] == saved["modules_to_not_convert"]
+    assert {"visual", "model.layers.0.mlp.experts"} <= set(saved["ignored_layers"])
+
+
+@pytest.mark.parametrize("config", [None, {"quant_method": "fp8"}])
+def test_an_expanded_checkpoint_is_frozen_whatever_is_left_over(config, tmp_path):
+    path, values = tiny_models.write(tmp_path, "qwen3_moe", "float32")
+    reference = load_plainly(values)
+    tensors = load_file(path / "model.safetensors") | load_file(values / "model.safetensors")
+    tiny_models.replace_tensors(path, tensors)
+    tiny_models.edit_config(path, quantization_config=config)
+    model = from_pretrained(path)
+    assert frozen_share(model) > 0.9 and distance(model, reference) < FP8_NOISE
+
+
+@pytest.mark.parametrize("lacks", ["config", "dtype"])
+def test_codes_are_not_taken_for_weights(lacks, tmp_path):
+    path, _ = tiny_models.write(tmp_path, "qwen3_moe", "float32")
+    if lacks == "config":
+        tiny_models.edit_config(path, quantization_config=None)
+    else:
+        tiny_models.replace_tensors(path, {key: x.float() for key, x in load_file(path / "model.safetensors").items()})
+    with pytest.raises(InputError, match="scale_inv` would be ignored"):
+        from_pretrained(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("_scale_inv", r"has shape \(\), but blocks of 128x128"), ("_scale", "for each of its blocks")]
+)
+def test_a_scale_for_each_tensor_is_refused(name, cause, tmp_path):
+    path, _ = tiny_models.write(tmp_path, "qwen3_moe", "float32")
+    tensors = load_file(path / "model.safetensors").items()
+    tiny_models.replace_tensors(
+        path, {k.replace("_scale_inv", name): x.max() if "_inv" in k else x for k, x in tensors}
+    )
+    tiny_models.edit_config(path, quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
+    with pytest.raises(InputError, match=cause):
+        from_pretrained(path)
+
+
+def test_a_checkpoint_whose_quantized_layers_are_all_expanded_says_so_when_saved(tmp_path):
+    path, values = tiny_models.write(tmp_path, "qwen3_moe", "float32", hidden_act="gelu")
+    experts = {key: x for key, x in load_file(path / "model.safetensors").items() if ".experts." in key}
+    tiny_models.replace_tensors(path, load_file(values / "model.safetensors") | experts)
+    with pytest.warns(UserWarning, match="activation"):
+        model = from_pretrained(path)
+    assert frozen_share(model) == 0
+    model.save_pretrained(tmp_path / "saved")
+    skipped = tiny_models.read_config(tmp_path / "saved")["quantization_config"]["modules_to_not_convert"]
+    assert "model.layers.0.mlp.experts" in skipped
+
+
 def test_layers_frozen_beside_mxfp4_are_saved_as_their_values(tmp_path):
     path, values = tiny_models.write(tmp_path, "gpt_oss", "mxfp4")
     model = freeze(from_pretrained(path))
@@ -214,11 +355,32 @@ def test_peft_trains_lora_on_frozen_layers(kind, format, device, tmp_path):
         reloaded.merge_and_unload()
 
 
+@pytest.mark.parametrize("method", ["HRAConfig", "OFTConfig"])
+def test_adapters_that_would_take_the_codes_for_the_weight_are_refused(method):
+    peft = pytest.importorskip("peft")
+    config, model = getattr(peft, method)(target_modules=["q_proj"]), freeze(tiny_models.build("qwen3_moe"))
+    before = logits(model)
+    with pytest.raises(InputError, match="takes only LoRA, but got peft.tuners"):
+        peft.get_peft_model(model, config)
+    assert torch.equal(logits(model), before)
+    peft.get_peft_model(tiny_models.build("qwen3_moe"), config)  # Any other model still takes them.
+
+
 def test_freeze_takes_the_layers_under_adapters_and_not_the_adapters():
     peft = pytest.importorskip("peft")
     model = freeze(peft.get_peft_model(tiny_models.build("qwen3_moe"), peft.LoraConfig(target_modules=["q_proj"])))
     frozen = kinds(model, FrozenFp8Linear)
     assert len(frozen) == 8 and sum(name.endswith("q_proj.base_layer") for name in frozen) == 2
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"target_parameters": ["mlp.experts.down_proj"]}])
+def test_freeze_leaves_layers_whose_adapters_need_the_weight(options):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False, **options)
+    reference = peft.get_peft_model(tiny_models.build("qwen3_moe"), config)
+    with pytest.warns(UserWarning, match="its adapter is not plain LoRA"):
+        model = freeze(copy.deepcopy(reference))
+    assert kinds(model, FrozenFp8Linear) and distance(model, reference) < FP8_NOISE
 
 
 def test_keywords_reach_the_config_and_the_model(tmp_path):
@@ -240,9 +402,8 @@ def test_what_cannot_run_is_refused_with_its_cause(tmp_path):
         with pytest.raises(InputError, match=cause):
             from_pretrained(path, **keywords)
 
-    tensors = load_file(path / "model.safetensors")
-    tensors = {key: tensor.clone() for key, tensor in tensors.items() if "1.self_attn.v_proj.weight_" not in key}
-    save_file(tensors, path / "model.safetensors", {"format": "pt"})
+    tensors = load_file(path / "model.safetensors").items()
+    tiny_models.replace_tensors(path, {key: x for key, x in tensors if "1.self_attn.v_proj.weight_" not in key})
     with pytest.raises(InputError, match="layers.1.self_attn.v_proj.weight_scale_inv"):
         from_pretrained(path)
 

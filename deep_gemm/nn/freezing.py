@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,26 +12,40 @@ from torch import Tensor, nn
 
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.params import BLOCK
+from deep_gemm.errors import InputError
 from deep_gemm.jit.environment import logger
 from deep_gemm.mxfp4 import Mxfp4Weight
-from deep_gemm.nn import in_place, selection
-from deep_gemm.nn.expert_modules import holds_experts, layout_of
+from deep_gemm.nn import guards, in_place, selection
+from deep_gemm.nn.expert_modules import ExpertLayout, holds_experts, layout_of
 from deep_gemm.nn.frozen_experts import FrozenFp8Experts
+from deep_gemm.nn.guards import FROZEN
 from deep_gemm.nn.linear import FrozenFp8Linear
 from deep_gemm.ops.checks import FLOAT_DTYPES
 from deep_gemm.ops.gemm.operands import Pair, Weights
 from deep_gemm.ops.quantize import per_block_cast_to_fp8
 
 Model = TypeVar("Model", bound=nn.Module)
-FROZEN = FrozenFp8Linear, FrozenFp8Experts
 
 _MODULE_ATTRIBUTES = set(vars(nn.Module()))
 
 
-class FrozenLinear(FrozenFp8Linear, nn.Linear):  # type: ignore[misc]
+class _Frozen(nn.Module):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A process may get its frozen layers from `torch.load` alone."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        guards.install()
+
+
+class FrozenLinear(_Frozen, FrozenFp8Linear, nn.Linear):  # type: ignore[misc]
     """What `freeze` makes of an `nn.Linear`. It still is one, since peft adapts no other class."""
 
     compute_dtype: torch.dtype  # That of peft's adapters, which would otherwise be cast to FP8.
+
+
+class FrozenExperts(_Frozen, FrozenFp8Experts):
+    """What `freeze` makes of one of transformers' modules of experts."""
+
+    layout: ExpertLayout  # The module's, in which it is saved.
 
 
 def freeze(model: Model, filter: Callable[[str, nn.Module], bool] | None = None) -> Model:
@@ -42,6 +54,8 @@ def freeze(model: Model, filter: Callable[[str, nn.Module], bool] | None = None)
     It skips output heads, routers, adapters and what `filter(name, layer)` refuses. It logs the share of the parameters
     that are frozen, and a warning names the layers that it could not take.
     """
+    for module in model.modules():
+        source_of(module, "freeze")
     left: dict[str, list[str]] = {}
     uses = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
     chosen = []
@@ -50,12 +64,13 @@ def freeze(model: Model, filter: Callable[[str, nn.Module], bool] | None = None)
         if not multiplies or isinstance(layer, FROZEN) or selection.is_skipped(model, name):
             continue
         if filter is None or filter(name, layer):
-            if obstacle := selection.obstacle(model, name) or _unfit_weights(layer, uses):
+            parent = model.get_submodule(name.rpartition(".")[0])
+            if obstacle := selection.obstacle(model, name) or _unfit_weights(layer, uses) or _unfit_adapter(parent):
                 left.setdefault(obstacle, []).append(name or "the model itself")
             else:
                 chosen.append(layer)
 
-    _teach_to_save(model)
+    guards.install()
     with torch.no_grad():
         for layer in chosen:
             if isinstance(layer, nn.Linear):
@@ -78,8 +93,8 @@ def freeze_layer(layer: Any, weights: Sequence[Weights]) -> None:
     else:
         layout = layout_of(layer)
         first, down = layout.biases(layer)
-        frozen = FrozenFp8Experts(*weights, activation=layout.activation, bias_gate_up=first, bias_down=down)
-        frozen.layout = layout  # For saving.
+        frozen = FrozenExperts(*weights, activation=layout.activation, bias_gate_up=first, bias_down=down)
+        frozen.layout = layout
     in_place.change_class(layer, type(frozen))
     layer._parameters, layer._modules, layer._buffers = {}, {}, frozen._buffers
     vars(layer).update({key: value for key, value in vars(frozen).items() if key not in _MODULE_ATTRIBUTES})
@@ -100,6 +115,18 @@ def weights_of(layer: nn.Module) -> dict[str, Weights]:
         weight = layer.weight
         return {"weight": weight if isinstance(weight, Mxfp4Weight) else (weight, layer.weight_scale_inv)}
     return {}
+
+
+def source_of(module: nn.Module, op: str) -> dict[str, Any] | None:
+    """The `quantization_config` of the checkpoint that our `from_pretrained` made `module` from, if it had one."""
+    if (quantizer := getattr(module, "hf_quantizer", None)) is None:
+        return None
+    if not guards.loaded_by_us(module):
+        raise InputError(
+            f"{op}: {type(quantizer).__name__} has quantised this model, which cannot have frozen layers too. "
+            "Load it with deep_gemm.integrations.transformers.from_pretrained"
+        )
+    return cast(dict[str, Any], quantizer.quantization_config.source)
 
 
 def report(model: nn.Module, left: dict[str, list[str]]) -> None:
@@ -125,6 +152,12 @@ def _unfit_weights(layer: nn.Module, uses: Counter[int]) -> str | None:
     return None
 
 
+def _unfit_adapter(parent: nn.Module) -> str | None:
+    if guards.is_unfit_adapter(parent):
+        return "its adapter is not plain LoRA on a linear layer, and may need the weight"
+    return None
+
+
 def _quantize_experts(weight: Tensor, parts: int) -> tuple[Tensor, Tensor]:
     """Each expert has `parts` matrices, one below the other, that each start a block."""
     experts, n, k = weight.shape
@@ -134,18 +167,3 @@ def _quantize_experts(weight: Tensor, parts: int) -> tuple[Tensor, Tensor]:
         for part, matrix in enumerate(weight[expert].chunk(parts)):
             data[expert, part], scales[expert, part] = per_block_cast_to_fp8(matrix.contiguous())
     return data.flatten(1, 2), scales.flatten(1, 2)
-
-
-def _teach_to_save(model: nn.Module) -> None:
-    """Without this, `save_pretrained` would write FP8 weights that reload with no scales.
-
-    `model` may be a part of the one that gets saved, and only the garbage collector knows what holds a module.
-    """
-    if (transformers := sys.modules.get("transformers.modeling_utils")) is not None:
-        from deep_gemm.integrations.transformers.quantizer import attach
-
-        inside = {id(module) for module in model.modules() if isinstance(module, nn.Linear) or holds_experts(module)}
-        for other in gc.get_objects():
-            is_model = issubclass(type(other), transformers.PreTrainedModel) and hasattr(other, "_modules")
-            if is_model and not inside.isdisjoint(map(id, other.modules())):
-                attach(other)

@@ -21,6 +21,9 @@ _SIZES = {
     "deepseek_v4": {"head_dim": 128, "q_lora_rank": 128, "o_groups": 2, "o_lora_rank": 128, "n_routed_experts": 4}
     | {"moe_intermediate_size": 128, "index_n_heads": 2, "index_head_dim": 32, "swiglu_limit": 1.0}
     | {"mlp_layer_types": ["moe", "moe"], "layer_types": ["sliding_attention", "compressed_sparse_attention"]},
+    "ergo": {"num_key_value_heads": 2, "first_dense_intermediate_size": 256, "shared_intermediate_size": 128}
+    | {"num_experts": 4, "moe_intermediate_size": 128},
+    "hrm_text": {"head_dim": 64, "intermediate_size": 128},
     "gpt_oss": {"num_key_value_heads": 2, "head_dim": 64, "num_local_experts": 4, "intermediate_size": 96},
 }
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -74,6 +77,11 @@ def write(folder, kind, format, **changes):
     else:
         edit_config(quantized, quantization_config=_FP8 | ({"scale_fmt": "ue8m0"} if "e8m0" in format else {}))
     return quantized, values
+
+
+def replace_tensors(path, tensors):
+    """They may be views of the file that they replace."""
+    save_file({key: x.clone() for key, x in tensors.items()}, path / "model.safetensors", {"format": "pt"})
 
 
 def read_config(path):

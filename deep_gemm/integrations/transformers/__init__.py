@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from deep_gemm.errors import InputError
 from deep_gemm.integrations.transformers import loading, quantizer
-from deep_gemm.nn.freezing import freeze
+from deep_gemm.nn.freezing import freeze, source_of
 
 __all__ = ["from_pretrained"]
 
@@ -32,19 +32,18 @@ def from_pretrained(path: str | os.PathLike[str], *, auto_class: Any = AutoModel
             raise InputError(f"from_pretrained: got `{name}`, but {cause}")
     keywords.pop("quantization_config", None)
     config, keywords = _config(path, keywords)
-    source = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(decoder=True), "quantization_config", None
-    )
-    if source is not None:
-        source = dict(source) if isinstance(source, dict) else source.to_dict()
-        loading.check_format(source)
-        config.quantization_config = {"quant_method": quantizer.METHOD, "source": source}
+    text_config = config.get_text_config(decoder=True)
+    if source := getattr(config, "quantization_config", None) or getattr(text_config, "quantization_config", None):
+        vars(text_config).pop("quantization_config", None)
+        config.quantization_config = {"quant_method": quantizer.METHOD, "source": loading.checked_format(source)}
 
     # Kernels from the Hub would replace whole blocks of experts, and read weights that are no longer there.
-    loaded = auto_class.from_pretrained(path, config=config, **{"use_kernels": False, **keywords})
-    if source is None:
-        freeze(loaded[0] if isinstance(loaded, tuple) else loaded)
-    return loaded
+    options = {"use_kernels": False, **keywords, "output_loading_info": True}
+    model, problems = auto_class.from_pretrained(path, config=config, **options)
+    loading.check_scales_were_used(model, problems["unexpected_keys"])
+    if source_of(model, "from_pretrained") is None:
+        freeze(model)
+    return (model, problems) if keywords.get("output_loading_info") else model
 
 
 def _config(path: str | os.PathLike[str], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import Concatenate, MergeModulelist, SplitModulelist, WeightConverter
 
-from deep_gemm.mxfp4 import Mxfp4Weight
-from deep_gemm.ops.gemm.operands import Weights
+from deep_gemm.configs.params import BLOCK
+from deep_gemm.mxfp4 import prepare_mxfp4
 
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
 SCALES = "_scale_inv"  # After a weight's name.
 MXFP4_CODES, MXFP4_SCALES = "_blocks", "_scales"  # As gpt-oss has them.
 SHORT_SCALES, FULL_SCALES = r"^(.+)\.scale", rf"\1.weight{SCALES}"  # From DeepSeek V4's names to transformers'.
@@ -68,15 +69,15 @@ def cast_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
     return scales.to(torch.float8_e8m0fnu).view(dtype) if dtype == torch.uint8 else scales.to(dtype)
 
 
-def dequantize(weight: Weights, block: Sequence[int], name: str, dtype: torch.dtype) -> Tensor:
-    """The values of the weight called `name`. `block` matters only for FP8."""
-    data = weight if isinstance(weight, Mxfp4Weight) else weight[0]
-    values = torch.empty(data.shape, dtype=dtype, device=data.device)
-    (*batch, n, k), runs = data.shape, parts(name)
+def dequantize(data: Tensor, scales: Tensor, block: Sequence[int], name: str, dtype: torch.dtype) -> Tensor:
+    """The values of the weight called `name`. `data` is E4M3, or else MXFP4's codes, which need no `block`."""
+    mxfp4 = None if data.is_floating_point() else prepare_mxfp4(data, scales)
+    values = torch.empty(data.shape if mxfp4 is None else mxfp4.shape, dtype=dtype, device=data.device)
+    (*batch, n, k), runs = values.shape, parts(name)
     for index in product(*map(range, batch)):  # One at a time, since all of them in FP32 may not fit.
-        if isinstance(weight, Mxfp4Weight):
-            values[index] = weight[index].dequantize()
+        if mxfp4 is not None:
+            values[index] = mxfp4[index].dequantize()
         else:
-            rows = weight[1][index].float().unflatten(0, (runs, -1)).repeat_interleave(block[0], 1)[:, : n // runs]
-            values[index] = weight[0][index].float() * rows.flatten(0, 1).repeat_interleave(block[1], 1)[:, :k]
+            rows = scales[index].float().unflatten(0, (runs, -1)).repeat_interleave(block[0], 1)[:, : n // runs]
+            values[index] = data[index].float() * rows.flatten(0, 1).repeat_interleave(block[1], 1)[:, :k]
     return values

@@ -6,8 +6,9 @@ The files say which layers are quantised. The config's list of skipped modules i
 from __future__ import annotations
 
 import copy
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from deep_gemm.errors import InputError
 from deep_gemm.integrations.transformers import formats
 from deep_gemm.integrations.transformers.formats import MXFP4_CODES, MXFP4_SCALES, SCALES
 from deep_gemm.mxfp4 import prepare_mxfp4
-from deep_gemm.nn import freezing, selection
+from deep_gemm.nn import freezing, guards, selection
 from deep_gemm.nn.expert_modules import layout_of
 from deep_gemm.ops.gemm.operands import Weights
 from deep_gemm.reference.mxfp4 import GROUP
@@ -38,14 +39,33 @@ class _Slot(NamedTuple):
     tensors: dict[str, Tensor]  # Stand-ins for its data and its scales, by name.
 
 
-def check_format(source: dict[str, Any]) -> None:
+def checked_format(given: Any) -> dict[str, Any]:
+    """A checkpoint's `quantization_config`, with the defaults that transformers gives it."""
+    source = dict(given) if isinstance(given, dict) else given.to_dict()
     allowed: dict[str, list[Any]] = {"quant_method": ["fp8", "mxfp4"]}
     if source.get("quant_method") == "fp8":
         allowed |= {"activation_scheme": ["dynamic"], "weight_block_size": [[BLOCK, BLOCK], [32, 32]]}
+        source = formats.BLOCK_FP8 | source
+        source["activation_scheme"] = str(source["activation_scheme"] or "dynamic").lower()
     for key, values in allowed.items():
-        value = source.get(key, None if key == "quant_method" else values[0])
+        value = source.get(key)
         if (list(value) if isinstance(value, tuple) else value) not in values:
             raise _refusal(f"its `{key}` is {value!r}, and not {' or '.join(map(repr, values))}")
+    return source
+
+
+def check_scales_were_used(model: nn.Module, unused_keys: Iterable[str]) -> None:
+    """transformers takes E4M3 codes for the weights themselves, if the config or their dtype does not say otherwise."""
+    layers = dict(model.named_modules())
+    for key in sorted(unused_keys):
+        match = re.fullmatch(r"(.*\.experts(?=\.)|.*(?=\.)).*(scale|scale_inv)", key)
+        layer = layers.get(match[1]) if match else None
+        weight = next((x.detach() for x in layer.parameters() if x.dim() > 1), None) if layer is not None else None
+        # A checkpoint that was expanded to its values may still have the old scales.
+        if weight is not None and not weight.is_meta and torch.equal(weight.to(torch.float8_e4m3fn).to(weight), weight):
+            raise _refusal(
+                f"`{key}` would be ignored: it needs E4M3 weights, and a `quantization_config` in config.json"
+            )
 
 
 class Loader:
@@ -55,9 +75,12 @@ class Loader:
         self._model, self._block = model, tuple(source.get("weight_block_size") or (BLOCK, BLOCK))
         self._slots: dict[str, dict[str, _Slot]] = defaultdict(dict)  # By the module's name, then the weight's.
         self._dtypes: dict[str, str] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
         for file in files:
             with safe_open(file, "pt") as tensors:
-                self._dtypes |= {key: tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
+                for key in tensors.keys():  # noqa: SIM118
+                    header = tensors.get_slice(key)
+                    self._dtypes[key], self._shapes[key] = header.get_dtype(), tuple(header.get_shape())
 
     def make_room(self, conversions: list[Any]) -> list[Any]:
         """Gives the model parameters for the quantised tensors, and returns the conversions that lead to them."""
@@ -73,10 +96,7 @@ class Loader:
                 target, pattern = plain, None
             if target not in state or not state[target].is_floating_point():
                 continue
-            names = [plain + MXFP4_SCALES] if plain != key else [key + SCALES, key.removesuffix("weight") + "scale"]
-            scales = next((name for name in names if self._dtypes.get(name) in _SCALE_DTYPES), None)
-            if scales is None or dtype not in _DATA_DTYPES:
-                raise _refusal(f"`{key}` is {dtype}, but must be E4M3 or FP4, with scales in `{names[0]}`")
+            scales = self._scales_of(key)
             if pattern and not all(formats.only_stacks(x) for x in converters if pattern in x.source_patterns):
                 raise _refusal(f"transformers rearranges `{key}`, which would part it from its scales")
             short_names |= scales.endswith(".scale")
@@ -84,8 +104,13 @@ class Loader:
         first = [WeightRenaming(formats.SHORT_SCALES, formats.FULL_SCALES)] if short_names else []
         return first + formats.with_scales(conversions)
 
+    def found_weights(self) -> bool:
+        """Whether any are quantised."""
+        return bool(self._slots)
+
     def finish(self) -> None:
         """Freezes each layer that the kernels can run. Any other gets its weights' values, for its own code."""
+        guards.install()
         left: dict[str, list[str]] = {}
         for name, slots in self._slots.items():
             layer = self._model.get_submodule(name)
@@ -93,8 +118,7 @@ class Loader:
             if obstacle := selection.obstacle(self._model, name) or self._unfit_format(layer, pairs):
                 left.setdefault(obstacle, []).append(name)
                 for key, (data, scales) in pairs.items():
-                    weight = (data, scales) if data.is_floating_point() else prepare_mxfp4(data, scales)
-                    values = formats.dequantize(weight, self._block, key, slots[key].original.dtype)
+                    values = formats.dequantize(data, scales, self._block, key, slots[key].original.dtype)
                     if getattr(layer, "is_transposed", False):
                         values = values.mT.contiguous()
                     setattr(layer, key, nn.Parameter(values, requires_grad=False))
@@ -103,6 +127,21 @@ class Loader:
             freezing.freeze_layer(layer, [_ready(layer, key, *pairs[key]) for key in names])
             layer.checkpoint_scale_dtype = list(slots[names[0]].tensors.values())[1].dtype
         freezing.report(self._model, left)
+
+    def _scales_of(self, key: str) -> str:
+        dtype, shape, plain = self._dtypes[key], self._shapes[key], key.removesuffix(MXFP4_CODES)
+        if dtype not in _DATA_DTYPES:
+            raise _refusal(f"`{key}` is {dtype}, but must be E4M3 or FP4")
+        names = [plain + MXFP4_SCALES] if plain != key else [key + SCALES, key.removesuffix("weight") + "scale"]
+        scales = next((name for name in names if self._dtypes.get(name) in _SCALE_DTYPES), None)
+        if scales is None:
+            raise _refusal(f"`{key}` is {dtype}, but there is no `{names[0]}` with a scale for each of its blocks")
+        if dtype == "F8_E4M3" and len(shape) == 2:
+            expected = tuple(map(ceil_div, shape, self._block))
+            if self._shapes[scales] != expected:
+                blocks = f"blocks of {self._block[0]}x{self._block[1]}"
+                raise _refusal(f"`{scales}` has shape {self._shapes[scales]}, but {blocks} need {expected}")
+        return scales
 
     def _add_slot(self, target: str, dtype: str, scale_dtype: str) -> None:
         name, _, key = target.rpartition(".")

@@ -1,23 +1,22 @@
-"""The object through which transformers lets us load and save a model's weights."""
+"""The object through which transformers lets us load a quantised checkpoint."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from deep_gemm.errors import InputError
-from deep_gemm.integrations.transformers import loading, saving
+from deep_gemm.integrations.transformers import loading
 
 METHOD = "deep_gemm"  # transformers keeps "fp8" and "mxfp4" for itself. No saved checkpoint has this name.
 
 
 @register_quantization_config(METHOD)
 class Config(QuantizationConfigMixin):
-    """`source` is the checkpoint's own `quantization_config`, or None for a model that was frozen in memory."""
+    """`source` is the checkpoint's own `quantization_config`."""
 
     def __init__(self, source: dict[str, Any] | None = None, quant_method: Any = METHOD) -> None:
         self.source, self.quant_method = source, quant_method
@@ -43,22 +42,12 @@ class Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> None:
         model.config.quantization_config = self.quantization_config.source
-        self._loader.finish()
+        loader = self._loader
         del self._loader
+        if not loader.found_weights():  # The config is left over from before the checkpoint was expanded.
+            self.remove_quantization_config(model)
+            return
+        loader.finish()
         for part in model.modules():
             if isinstance(part, PreTrainedModel):  # Each can be saved on its own.
                 part.hf_quantizer = self
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return saving.prepare(model, self.quantization_config.source), {}
-
-
-def attach(model: Any) -> None:
-    """Has `model.save_pretrained` write frozen layers as a standard checkpoint does."""
-    if (present := getattr(model, "hf_quantizer", None)) is None:
-        model.hf_quantizer = Quantizer(Config())
-    elif not isinstance(present, Quantizer):
-        raise InputError(
-            f"freeze: {type(present).__name__} has quantised this model already. "
-            "Load it with deep_gemm.integrations.transformers.from_pretrained"
-        )
