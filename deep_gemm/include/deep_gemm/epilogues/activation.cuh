@@ -68,7 +68,7 @@ private:
             float of_run = largest;
 #pragma unroll
             for (int i = 0; i < 8; ++i) of_run = quantize::max_magnitude(of_run, result(first / 8 + i / 2, i % 2));
-            if (first < results) largest = of_run;
+            if (first == 0 || first < results) largest = of_run;  // Testing the first run too would spill.
         }
         largest = quantize::max_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, 1));
         largest = quantize::max_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, 2));
