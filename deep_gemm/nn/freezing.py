@@ -55,7 +55,7 @@ def freeze(model: Model, filter: Callable[[str, nn.Module], bool] | None = None)
     that are frozen, and a warning names the layers that it could not take.
     """
     for module in model.modules():
-        source_of(module, "freeze")
+        source_of(module, "freeze")  # It refuses a model that another quantiser holds.
     left: dict[str, list[str]] = {}
     uses = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
     chosen = []

@@ -22,6 +22,10 @@ def install() -> None:
         _guard_saving(transformers.PreTrainedModel)
 
 
+def has_frozen_layer(module: nn.Module) -> bool:
+    return any(isinstance(layer, FROZEN) for layer in module.modules())
+
+
 def loaded_by_us(module: nn.Module) -> bool:
     return type(getattr(module, "hf_quantizer", None)).__module__.startswith("deep_gemm.")
 
@@ -36,7 +40,7 @@ def is_unfit_adapter(module: nn.Module) -> bool:
 @functools.cache
 def _guard_adapters() -> None:
     def check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if name == "base_layer" and child is not None and is_unfit_adapter(parent) and _has_frozen_layer(child):
+        if name == "base_layer" and child is not None and is_unfit_adapter(parent) and has_frozen_layer(child):
             raise InputError(
                 f"a frozen layer takes only LoRA, but got {type(parent).__module__}.{type(parent).__name__}. "
                 "Load the adapter onto the unquantised model, merge it there, and freeze the result"
@@ -52,7 +56,7 @@ def _guard_saving(base: Any) -> None:
 
     @functools.wraps(original)
     def save_pretrained(self: nn.Module, *args: Any, **keywords: Any) -> Any:
-        ours = loaded_by_us(self) or _has_frozen_layer(self)
+        ours = loaded_by_us(self) or has_frozen_layer(self)
         if not ours or getattr(self, "_hf_peft_config_loaded", False):  # With adapters, it writes only those.
             return original(self, *args, **keywords)
 
@@ -61,7 +65,3 @@ def _guard_saving(base: Any) -> None:
         return saving.save(original, self, *args, **keywords)
 
     base.save_pretrained = save_pretrained
-
-
-def _has_frozen_layer(module: nn.Module) -> bool:
-    return any(isinstance(layer, FROZEN) for layer in module.modules())

@@ -19,7 +19,7 @@ from deep_gemm.mxfp4 import Mxfp4Weight
 from deep_gemm.nn.expert_modules import ExpertLayout, holds_experts
 from deep_gemm.nn.freezing import source_of, weights_of
 from deep_gemm.nn.frozen_experts import FrozenFp8Experts
-from deep_gemm.nn.guards import FROZEN
+from deep_gemm.nn.guards import FROZEN, has_frozen_layer
 from deep_gemm.nn.scales import block_of
 
 
@@ -43,7 +43,7 @@ def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **keywords
             skipped += [] if name in quantized else [name]
         elif isinstance(layer, nn.Linear) or holds_experts(layer) or name.endswith(".experts"):
             # A list of experts is skipped, with all inside it, only if none of them is frozen.
-            skipped += [] if any(isinstance(x, FROZEN) for x in layer.modules()) else [name]
+            skipped += [] if has_frozen_layer(layer) else [name]
 
     stand_in = copy.copy(model)  # Other models may share the config.
     stand_in.config, stand_in.hf_quantizer = copy.deepcopy(model.config), None
