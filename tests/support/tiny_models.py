@@ -1,4 +1,4 @@
-"""Tiny checkpoints in the formats in which models are published, written without the code under test."""
+"""Tiny checkpoints in their published formats, and ways to compare them. None of it uses the code under test."""
 
 import json
 import re
@@ -9,6 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+TOKENS = torch.randint(1, 96, (2, 9), generator=torch.Generator().manual_seed(0))
+FP8_NOISE = 0.2  # In the logits of these random models, rounding makes up to 0.13.
 
 # Every token takes every expert, with weights of its own: a choice between close scores would magnify any rounding.
 _SHARED = {"vocab_size": 96, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -102,6 +104,20 @@ def load_plainly(path, **keywords):
     )
     assert not any(problems.values()), problems
     return model
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS.to(model.device)).logits.float().cpu()
+
+
+def distance(model, reference):
+    expected = logits(reference)
+    return ((logits(model) - expected).norm() / expected.norm()).item()
+
+
+def kinds(model, kind):
+    return [name for name, layer in model.named_modules() if isinstance(layer, kind)]
 
 
 def _fp8(weight, scale_dtype):
