@@ -96,11 +96,11 @@ def test_combine(weighted):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [8, 256, 416])
-@pytest.mark.parametrize(("gathers", "weighs", "square"), [(1, 1, False), (1, 0, True), (0, 0, False), (0, 0, True)])
-def test_gather(width, gathers, weighs, square):
+@pytest.mark.parametrize(("gathers", "weighs"), [(1, 1), (1, 0), (0, 0)])
+def test_gather(width, gathers, weighs):
     x, sources = uneven(50 if gathers else ROWS, width).bfloat16(), torch.randint(50, (ROWS,), dtype=torch.int32)
     x[7, 3] = torch.inf if width == 416 else 0
-    options = sources if gathers else None, torch.rand(ROWS) if weighs else None, True, True, square, OP
+    options = sources if gathers else None, torch.rand(ROWS) if weighs else None, True, True, OP
     results = both(casts.gather, x, layout()[1], *options)
     assert_same(*([*live_rows(*each[:2]), *live_blocks(*each[2:])] for each in results))
 
@@ -177,11 +177,9 @@ def _spread(scales, n, k, parts):
 @pytest.mark.parametrize(("n", "k"), [(512, 256), (160, 416), (256, 8)])
 def test_weight_gradient(dtype, n, k):
     def gradient(grad, x, ends, blocks):
-        a, b = (
-            casts.gather(x, blocks, None, None, False, True, square, OP)[2:] for x, square in ((grad, False), (x, True))
-        )
+        a, b = (casts.gather(each, blocks, None, None, False, True, OP)[2:] for each in (grad, x))
         d = grad.new_full((len(SIZES), n, k), torch.nan, dtype=dtype)
-        products.weight_gradient(a[0][:n], a[1][:n], b[0][:k], b[1], ends, d, OP)
+        products.weight_gradient(a[0][:n], a[1][:n], b[0][:k], b[1][:k], ends, d, OP)
         return d
 
     got, expected = both(gradient, uneven(ROWS, n).bfloat16(), uneven(ROWS, k).bfloat16(), *layout())

@@ -1,4 +1,4 @@
-"""What outliers do to weight gradients. These are the figures of docs/training-experts.md."""
+"""What outliers do to weight gradients."""
 
 import pytest
 import torch
@@ -9,17 +9,7 @@ from tests.support.training import error, plain_experts, step
 
 TOKENS, FEATURES, SIZE = 1024, 512, 10_000
 
-# Errors in percent, with square blocks and with a scale for each feature: of the whole gradient, then of the columns
-# with no outlier.
-ERRORS = {
-    ("nowhere", "largest"): [3.72, 3.66, 3.72, 3.66],
-    ("scattered", "largest"): [3.02, 2.62, 3.71, 3.67],
-    ("features", "largest"): [3.49, 3.49, 3.71, 3.66],
-    ("tokens", "largest"): [3.70, 2.61],
-    ("scattered", "median"): [3.03, 2.62, 4.06, 3.67],
-    ("features", "median"): [3.49, 3.49, 4.61, 3.66],
-    ("tokens", "median"): [3.69, 2.61],
-}
+PLACES = "nowhere", "scattered", "features", "tokens"
 
 
 @pytest.fixture(autouse=True)
@@ -51,8 +41,9 @@ def one_group(x, weight):
 
 
 @pytest.mark.parametrize("layer", [fp8_linear, one_group])
-@pytest.mark.parametrize(("where", "which"), ERRORS)
-def test_one_product(device, layer, where, which):
+@pytest.mark.parametrize("which", ["largest", "median"])
+@pytest.mark.parametrize("where", PLACES)
+def test_the_error_is_that_of_a_scale_for_each_feature(device, layer, where, which):
     x, grad, mask = torch.randn(TOKENS, FEATURES), torch.randn(TOKENS, 256).bfloat16(), outliers(where)
     if mask.any():
         x[mask] *= factor(x, x[mask], which)
@@ -61,15 +52,12 @@ def test_one_product(device, layer, where, which):
     exact, finest = grad.float().T @ x.float(), by_feature(grad).T @ by_feature(x)
     columns = [slice(None)] if where == "tokens" else [slice(None), ~mask.any(dim=0)]
     errors = [100 * error(result[:, own], exact[:, own]) for own in columns for result in (ours, finest)]
-    if layer is fp8_linear:
-        assert errors[0::2] == pytest.approx(errors[1::2], abs=0.1)
-    else:
-        assert errors == pytest.approx(ERRORS[where, which], abs=0.1)
+    assert errors[0::2] == pytest.approx(errors[1::2], abs=0.1)
 
 
-@pytest.mark.parametrize(("which", "expected"), [(None, 6.0), ("largest", 6.0), ("median", 9.7)])
+@pytest.mark.parametrize(("which", "expected"), [(None, 6.0), ("largest", 6.0), ("median", 6.6)])
 def test_features_between_the_products_of_experts(device, which, expected):
-    """On the other columns of the gradient of `down`, which has the errors of the forward pass too."""
+    """On the other columns of the gradient of `down`, which has the errors of the weights' blocks too."""
     inner, x = 256, torch.randn(TOKENS, FEATURES).bfloat16()
     gate_up, down = torch.randn(2, 2 * inner, FEATURES) / FEATURES**0.5, torch.randn(2, FEATURES, inner) / inner**0.5
     gate, up = (x.float() @ gate_up.mT).chunk(2, dim=2)

@@ -12,7 +12,7 @@ from deep_gemm.configs.experts import few_tokens, sorted_pairs
 from deep_gemm.configs.formats import FP8
 from deep_gemm.configs.tactic import ClusterShape
 from deep_gemm.runtime import plan
-from tests import test_expert_training_kernels, test_swiglu
+from tests import test_swiglu
 from tests.support import moe
 from tests.support.cases import Contiguous, Dense, KGrouped, Masked
 from tests.support.settings import sm_budget
@@ -123,7 +123,7 @@ def test_m_grouped(config, force):
             (case.in_mxfp4() if config.formats.packed else case).run()
 
 
-@named([config for config in grouped.K_GROUPED if config.formats != FP8])
+@named(grouped.K_GROUPED)
 def test_k_grouped(config, force):
     dtype, operands = torch.bfloat16 if config.epilogue == STAGED_16 else torch.float32, config.formats.a.name
     form = "nt" if operands == "fp8" else "tn"
@@ -135,15 +135,6 @@ def test_k_grouped(config, force):
 
 def in_fp8(*lists):
     return [config for configs in lists for config in configs if config.formats == FP8]
-
-
-@named(in_fp8(grouped.K_GROUPED))
-def test_k_grouped_in_square_blocks(config, force):
-    dtype = torch.bfloat16 if config.epilogue == STAGED_16 else torch.float32
-    for cluster in PAIRS:
-        force(grouped, "choose_k_grouped", lambda problem, cluster=cluster: tactic.persistent(problem, config, cluster))
-        with sm_budget(4):
-            test_expert_training_kernels.test_weight_gradient(dtype, 408, 392)
 
 
 def is_first(config):

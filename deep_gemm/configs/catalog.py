@@ -38,7 +38,7 @@ FAMILIES: dict[str, list[KernelSpec]] = {
     "fp8_per_row": [*_in(FP8_PER_ROW, _DENSE + _GROUPED), group_maps.SPEC],
     "fp8_32x32": _in(FP8_32X32, _DENSE),
     "bf16": [*(config.spec for config in _DENSE + _GROUPED if not config.formats.scaled), group_maps.SPEC],
-    "experts": [*_in(FP8, _GROUPED), *experts.all_specs(), *training.all_specs()],
+    "experts": [*_in(FP8, _GROUPED), *_in(FP8_PER_ROW, grouped.K_GROUPED), *experts.all_specs(), *training.all_specs()],
     "mxfp4": [*_in(MXFP4, _DENSE + _GROUPED), prepare_mxfp4.SPEC],
     "logits": logits.all_specs(),
     "prenorm": prenorm.all_specs(),

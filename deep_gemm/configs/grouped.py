@@ -49,8 +49,6 @@ SWAP_AB = tuple(
 )
 GATHERING = tuple(StandardConfig(128, 256, formats, GATED, _BY_ROWS, loaders.GATHER) for formats in (FP8, MXFP4))
 K_GROUPED = (
-    *tiles(FP8, STAGED_16, {192: (128,)}, _BY_K),
-    *tiles(FP8, STAGED_32, {192: (128,)}, _BY_K),
     *tiles(FP8_PER_ROW, STAGED_16, {192: (128,)}, _BY_K),
     *tiles(FP8_PER_ROW, STAGED_32, {192: (128,)}, _BY_K),
     *tiles(BF16_TN, STAGED_16, {128: (256,)}, _BY_K),

@@ -67,7 +67,7 @@ class Experts(torch.autograd.Function):
         first = Projection(gate_up, gate_up_scales, options.gate_up, ends)
         second = Projection(down, down_scales, options.down, ends)
 
-        both = casts.gather(grad, blocks, sources, factors, True, of_down or of_bias_down, False, op)
+        both = casts.gather(grad, blocks, sources, factors, True, of_down or of_bias_down, op)
         grad_inner, grad_columns = second.input_gradient(both[:2]), both[2:]
         del both
         wanted = of_x, of_gate_up or of_bias_gate_up, of_down
@@ -112,7 +112,7 @@ class GroupedLinear(torch.autograd.Function):
         ends, blocks = _contiguous(made)
         grad_x = grad_weight = None
         projection = Projection(weight, scales, ctx.form, ends, zero_tail=True)
-        both = casts.gather(grad, blocks, None, None, of_x, of_weight, False, op)
+        both = casts.gather(grad, blocks, None, None, of_x, of_weight, op)
         if of_x:
             grad_x = projection.input_gradient(both[:2])
         if of_weight:
@@ -126,12 +126,11 @@ def _contiguous(saved: list[Tensor]) -> list[Tensor]:
 
 
 def _input_rows(x: Tensor, blocks: Tensor, sources: Tensor | None, op: str) -> Quantized:
-    return casts.gather(x, blocks, sources, None, True, False, False, op)[:2]
+    return casts.gather(x, blocks, sources, None, True, False, op)[:2]
 
 
 def _input_columns(x: Tensor, blocks: Tensor, sources: Tensor | None, op: str) -> Quantized:
-    """Square blocks let a weight gradient run on the forward main loop."""
-    return casts.gather(x, blocks, sources, None, False, True, True, op)[2:]
+    return casts.gather(x, blocks, sources, None, False, True, op)[2:]
 
 
 def _routing_gradient(dots: Tensor, rows: Tensor, ends: Tensor, grad: Tensor, bias_down: Tensor | None) -> Tensor:

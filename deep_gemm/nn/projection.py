@@ -52,13 +52,13 @@ class Projection:
 
     def weight_gradient(self, grad: Quantized, x: Quantized) -> Tensor:
         """`grad.T @ x`, as the weight orders its rows."""
-        return self._sum(grad, (x[0][: self._k], x[1]), self._data.dtype, self._form.interleaved)
+        return self._sum(grad, (x[0][: self._k], x[1][: self._k]), self._data.dtype, self._form.interleaved)
 
     def bias_gradient(self, grad: Quantized, dtype: torch.dtype) -> Tensor:
         """A bias is a weight whose input is 1. Eight such inputs make the narrowest rows that TMA can store."""
         data, scales = grad
         ones = data.new_full((8, data.shape[1]), _ONE, dtype=torch.uint8).view(data.dtype)
-        return self._sum(grad, (ones, scales.new_ones((1, scales.shape[1]))), dtype, False)[..., 0].contiguous()
+        return self._sum(grad, (ones, scales.new_ones((scales.shape[1], 8)).T), dtype, False)[..., 0].contiguous()
 
     def _cast(self, transposed: bool) -> Quantized:
         op, format, _, parts, interleaved = self._form

@@ -40,11 +40,11 @@ def combine(outputs: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def gather(
-    x: Tensor, blocks: Tensor, sources: Tensor | None, factors: Tensor | None, square: bool
+    x: Tensor, blocks: Tensor, sources: Tensor | None, factors: Tensor | None
 ) -> tuple[Tensor, ...]:
     x = x if sources is None else x[sources.clamp(0, len(x) - 1)]
     weighted = x if factors is None else (x * factors[:, None]).bfloat16()
-    return *_by_rows(x), *_by_columns(weighted, blocks, square)
+    return *_by_rows(x), *_by_columns(weighted, blocks)
 
 
 def activate(pre: Tensor, constants: Activation) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ def activate_backward(
     activated, weighted = swiglu.activate(pre.float(), constants), grad * factors[:, None]
     grad_pre = torch.cat([_padded(weighted * slope) for slope in slopes(pre.float(), constants)], dim=1).bfloat16()
     dots = _padded(grad * activated).unflatten(1, (-1, BLOCK)).sum(2)
-    columns = *_by_columns(grad_pre, blocks, False), *_by_columns(activated.bfloat16(), blocks, True)
+    columns = *_by_columns(grad_pre, blocks), *_by_columns(activated.bfloat16(), blocks)
     return *_by_rows(grad_pre), *columns, dots
 
 
@@ -107,7 +107,7 @@ def weight_gradient(a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, ends
     for expert, (start, end) in enumerate(aligned_spans(ends, 1, a.shape[1])):
         first, last = last, last + len(range(start, end, BLOCK))
         own = slice(first * BLOCK, last * BLOCK)
-        gemm(a[:, own], scale_a[:, first:last], b[:, own], scale_b[:, first:last], d[expert])
+        gemm(a[:, own], scale_a[:, first:last], b[:, own], scale_b[:, first:last], d[expert], block_n=1)
 
 
 def _padded(x: Tensor) -> Tensor:
@@ -118,8 +118,8 @@ def _by_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     return cast_to_fp8(_padded(x), 1, BLOCK, use_ue8m0=False)
 
 
-def _by_columns(x: Tensor, blocks: Tensor, square: bool) -> tuple[Tensor, Tensor]:
+def _by_columns(x: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
     tiles = x.new_zeros((len(blocks), BLOCK, x.shape[1]))
     for tile, (first, rows) in zip(tiles, blocks.tolist(), strict=True):
         tile[:rows] = x[first : first + rows]
-    return cast_to_fp8(_padded(tiles.flatten(0, 1)).T, BLOCK if square else 1, BLOCK, use_ue8m0=False)
+    return cast_to_fp8(_padded(tiles.flatten(0, 1)).T, 1, BLOCK, use_ue8m0=False)

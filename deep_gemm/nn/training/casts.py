@@ -28,8 +28,8 @@ def _rows(like: Tensor, rows: int, tiles: int) -> Quantized:
     return like.new_empty((rows, tiles * BLOCK), dtype=torch.float8_e4m3fn), scales
 
 
-def _columns(blocks: Tensor, tiles: int, square: bool) -> Quantized:
-    count, lines = blocks.shape[0], tiles if square else tiles * BLOCK
+def _columns(blocks: Tensor, tiles: int) -> Quantized:
+    count, lines = blocks.shape[0], tiles * BLOCK
     scales = blocks.new_empty_strided((lines, count), (1, lines), dtype=torch.float32)
     return blocks.new_empty((tiles * BLOCK, count * BLOCK), dtype=torch.float8_e4m3fn), scales
 
@@ -59,11 +59,10 @@ def _gathered(
     factors: Tensor | None,
     rows: bool,
     columns: bool,
-    square: bool,
     op: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     count, tiles = (x if sources is None else sources).shape[0], ceil_div(x.shape[1], BLOCK)
-    return *_rows(x, count, tiles if rows else 0), *_columns(blocks, tiles if columns else 0, square)
+    return *_rows(x, count, tiles if rows else 0), *_columns(blocks, tiles if columns else 0)
 
 
 @operation("experts_gather", fake=_gathered)
@@ -75,16 +74,15 @@ def gather(
     factors: Tensor | None,
     rows: bool,
     columns: bool,
-    square: bool,
     op: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Casts `x[sources]`, which is BF16, by rows; and its product with `factors` by columns."""
     outputs = _gathered(*call.args)
     if not call.on_gpu:
-        _fill(outputs, reference.gather(x, blocks, sources, factors, square))
+        _fill(outputs, reference.gather(x, blocks, sources, factors))
         return outputs
     x = x if has_aligned_rows(x) else dense_copy(x)
-    values = {"x": x, "row_bytes": 2 * x.stride(0), "sources": sources, "factors": factors, "square": square}
+    values = {"x": x, "row_bytes": 2 * x.stride(0), "sources": sources, "factors": factors}
     _launch(call, kernels.GATHER, x.shape[1], values, rows=outputs[:2], columns=outputs[2:])
     return outputs
 
@@ -119,8 +117,8 @@ def _differentiated(
     both = tiles * (1 + activations.unpack(activation).gated)
     return (
         *_rows(pre, count, both if rows else 0),
-        *_columns(blocks, both if columns else 0, False),
-        *_columns(blocks, tiles if activated else 0, True),
+        *_columns(blocks, both if columns else 0),
+        *_columns(blocks, tiles if activated else 0),
         factors.new_empty((count, tiles)),
     )
 

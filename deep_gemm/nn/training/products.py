@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deep_gemm.configs import grouped
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.formats import FP8
+from deep_gemm.configs.formats import FP8, FP8_PER_ROW
 from deep_gemm.configs.gemm import Gemm, KGroups, Operand, RowGroups
 from deep_gemm.configs.launch import Arg
 from deep_gemm.configs.params import BLOCK, GroupLayout, LayoutKind
@@ -98,12 +98,12 @@ def _product_into(
 def weight_gradient(
     call: Call, a: Tensor, scale_a: Tensor, b: Tensor, scale_b: Tensor, ends: Tensor, d: Tensor, op: str
 ) -> None:
-    """`d[e] = a @ b.T` over the blocks of each expert e, for operands that were cast by columns: `b` in squares."""
+    """`d[e] = a @ b.T` over the blocks of each expert e, for operands that were cast by columns."""
     if not call.on_gpu:
         return reference.weight_gradient(a, scale_a, b, scale_b, ends, d)
     length = a.shape[1]
     groups = KGroups(GroupLayout(Arg("ends"), LayoutKind.ENDS, len(ends), length, 1), BLOCK, length // BLOCK)
-    lhs, rhs = (Operand(format, call.view(x), call.view(f"scale_{x}")) for x, format in zip("ab", FP8, strict=True))
+    lhs, rhs = (Operand(FP8_PER_ROW.a, call.view(x), call.view(f"scale_{x}")) for x in "ab")
     gemm = Gemm(lhs, rhs, planning.linear_output(call), groups)
     problem = Problem.of(gemm, len(a), call.limits)
     call.run(planning.chosen(problem, grouped.choose_k_grouped(problem)).launches(gemm))

@@ -99,7 +99,7 @@ struct ActivateBackward {
         Activation activation;
         Rows rows;          // The gradient of `pre`.
         Columns columns;    // The same.
-        Columns activated;  // In square blocks.
+        Columns activated;
     };
 
     struct Shared {
@@ -143,7 +143,7 @@ struct ActivateBackward {
 
         if constexpr (kGated) store(params, pre.gate, at, at.column);
         store(params, pre.up, at, at.column + kGated * across * kTileSize);
-        params.activated.store_square(shared.patches.read(), at, at.column);
+        params.activated.store(shared.patches.read(), at, at.column);
     }
 
 private:

@@ -15,7 +15,6 @@ struct Gather {
         const float* factors;  // Null, or what multiplies each row on its way to `columns`.
         Rows rows;
         Columns columns;
-        int square;  // Whether `columns` has a scale for each tile.
     };
 
     static constexpr int kThreads = Patch::kThreads;
@@ -33,11 +32,7 @@ struct Gather {
 
         params.rows.store(patch, at, at.column);
         if (params.factors) weigh(patch, factor);
-        if (params.square) {
-            params.columns.store_square(patch, at, at.column);
-        } else {
-            params.columns.store(patch, at, at.column);
-        }
+        params.columns.store(patch, at, at.column);
     }
 
 private:

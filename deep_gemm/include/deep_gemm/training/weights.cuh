@@ -8,6 +8,34 @@
 
 namespace deep_gemm::training {
 
+// Fills the shared tile under one scale, which it returns.
+template <class Words>
+DG_DEVICE float fill_square(const typename TileCast<Words>::Patch& patch, bool transposes, bool power_of_two) {
+    using Cast = TileCast<Words>;
+    uint32_t word = 0;
+#pragma unroll
+    for (const auto& row : patch.words) {
+#pragma unroll
+        for (const uint32_t next : row) word = Words::max_magnitude(word, next);
+    }
+    if constexpr (Cast::Patch::kPerWord == 2) word = Words::max_magnitude(word, word >> 16);
+    // As integers, magnitudes keep their order, and a NaN is above them all.
+    uint32_t bits = __reduce_max_sync(kAllLanes, __float_as_uint(Words::element(word, 0)) & 0x7fffffff);
+    float* maxima = dynamic_shared<typename Cast::Shared>().scaler.cells[0];
+    if (lane_index() == 0) maxima[threadIdx.x / 32] = __uint_as_float(bits);
+    __syncthreads();  // Orders the warps' maxima before their reduction.
+    bits = __reduce_max_sync(kAllLanes, __float_as_uint(maxima[threadIdx.x % (Cast::kThreads / 32)]));
+
+    const float scale = quantize::block_scale(__uint_as_float(bits), power_of_two), r = __frcp_rn(scale);
+    const quantize::LineValues multipliers{r, r, r, r, r, r, r, r};
+    if (transposes) {
+        Cast::template fill_tile<true, false>(patch, multipliers);
+    } else {
+        Cast::template fill_tile<false, false>(patch, multipliers);
+    }
+    return scale;
+}
+
 // A format says how a thread loads its patch from the tile at (`row`, `column`) of a part.
 template <class W>
 struct Floats {
