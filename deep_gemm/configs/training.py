@@ -63,6 +63,7 @@ GATHER = _cast(
         factors=POINTER,
         rows=_ROWS,
         columns=_COLUMNS,
+        run=INT32,
     ),
 )
 

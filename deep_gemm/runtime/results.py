@@ -48,7 +48,7 @@ class ReturningPlan:
         ]
 
     def launch(self, device: int, stream: int, arguments: dict[str, Any]) -> Any:
-        """Returns a tensor or None for each result."""
+        """Returns a tensor or None for each result: in a tuple, unless there is only one."""
         allocate = memory.allocator(device)
         made: list[Tensor | None] = [None] * self._count
         for position, name, shape, strides, dtype in self._results:
@@ -58,7 +58,7 @@ class ReturningPlan:
             arguments[name] = arguments[whole] + offset
         arguments |= self._numbers
         self._plan.launch_with(stream, arguments)
-        return tuple(made)
+        return made[0] if self._count == 1 else tuple(made)
 
 
 def _contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:

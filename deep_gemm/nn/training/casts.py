@@ -11,61 +11,59 @@ from torch import Tensor
 from deep_gemm.configs import training as kernels
 from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.epilogues import activation_values
-from deep_gemm.configs.launch import under
+from deep_gemm.configs.launch import Arg, Values, under
 from deep_gemm.configs.params import BLOCK
 from deep_gemm.jit.spec import KernelSpec
-from deep_gemm.nn.training.launching import launch
+from deep_gemm.nn.training.launching import addresses, launch
 from deep_gemm.ops import activations
-from deep_gemm.ops.call import Call
+from deep_gemm.ops.call import Call, no_range
 from deep_gemm.ops.operation import operation
-from deep_gemm.ops.quantize import Quantized
 from deep_gemm.ops.strides import dense_copy, has_aligned_rows
 from deep_gemm.reference import training as reference
+from deep_gemm.runtime.results import Result, empty
+
+_LONGEST_RUN = 4  # Of tiles, for one CTA.
+_LEAST_CTAS_PER_SM = 24  # With fewer, longer runs would leave SMs idle at the end.
 
 
-def _rows(like: Tensor, rows: int, tiles: int) -> Quantized:
-    scales = like.new_empty_strided((rows, tiles), (1, align(rows, 4)), dtype=torch.float32)
-    return like.new_empty((rows, tiles * BLOCK), dtype=torch.float8_e4m3fn), scales
+def _rows(rows: int, tiles: int) -> list[Result]:
+    """A cast's results are named for the kernel's parameters that point to them."""
+    scales = Result("rows.scales", (rows, tiles), torch.float32, (1, align(rows, 4)))
+    return [Result("rows.data", (rows, tiles * BLOCK), torch.float8_e4m3fn), scales]
 
 
-def _columns(blocks: Tensor, tiles: int) -> Quantized:
-    count, lines = blocks.shape[0], tiles * BLOCK
-    scales = blocks.new_empty_strided((lines, count), (1, lines), dtype=torch.float32)
-    return blocks.new_empty((tiles * BLOCK, count * BLOCK), dtype=torch.float8_e4m3fn), scales
+def _columns(name: str, blocks: Tensor, tiles: int) -> list[Result]:
+    count, width = blocks.shape[0], tiles * BLOCK
+    scales = Result(f"{name}.scales", (width, count), torch.float32, (1, width))
+    return [Result(f"{name}.data", (width, count * BLOCK), torch.float8_e4m3fn), scales]
 
 
-def _launch(call: Call, spec: KernelSpec, width: int, values: dict[str, Any], **casts: Sequence[Tensor]) -> None:
-    for name, (data, scales) in casts.items():
-        if data.numel():
-            values |= {f"{name}.data": data, f"{name}.scales": scales}
-            if name == "rows":
-                values |= {"rows.width": data.shape[1], "rows.scale_pitch": scales.stride(1)}
-            else:
-                values |= {f"{name}.width": len(data), f"{name}.length": data.shape[1]}
-    values |= {"tiling.blocks": call["blocks"], "tiling.columns": width}
-    launch(call, spec, values, (len(call["blocks"]) * ceil_div(width, BLOCK),))
+def _launch(call: Call, spec: KernelSpec, width: int, given: Values, results: list[Result], run: int = 1) -> Any:
+    values = {**given, **{each.name: Arg(each.name) for each in results if 0 not in each.shape}}
+    for data, scales in zip(results[0::2], results[1::2], strict=False):
+        name, (height, length) = data.name.removesuffix(".data"), data.shape
+        sizes = (
+            {"width": length, "scale_pitch": scales.strides[1]}
+            if name == "rows"
+            else {"width": height, "length": length}
+        )
+        values |= under(name, sizes)
+    values |= under("tiling", {"blocks": Arg("blocks"), "columns": width})
+    return launch(call, spec, values, (len(call["blocks"]) * ceil_div(width, run * BLOCK),), results)
 
 
-def _fill(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    for output, result in zip(outputs, results, strict=True):
-        if output.numel():
-            output.copy_(result)
+def _filled(like: Tensor, results: list[Result], values: Sequence[Tensor]) -> Any:
+    return tuple(x.copy_(value) if x.numel() else x for x, value in zip(empty(like, results), values, strict=True))
 
 
 def _gathered(
-    x: Tensor,
-    blocks: Tensor,
-    sources: Tensor | None,
-    factors: Tensor | None,
-    rows: bool,
-    columns: bool,
-    op: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x: Tensor, blocks: Tensor, sources: Tensor | None, _: object, rows: bool, columns: bool, op: str
+) -> list[Result]:
     count, tiles = (x if sources is None else sources).shape[0], ceil_div(x.shape[1], BLOCK)
-    return *_rows(x, count, tiles if rows else 0), *_columns(blocks, tiles if columns else 0)
+    return [*_rows(count, tiles if rows else 0), *_columns("columns", blocks, tiles if columns else 0)]
 
 
-@operation("experts_gather", fake=_gathered)
+@operation("experts_gather", fake=lambda *args: empty(args[0], _gathered(*args)), ranges=no_range)
 def gather(
     call: Call,
     x: Tensor,
@@ -77,30 +75,32 @@ def gather(
     op: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Casts `x[sources]`, which is BF16, by rows; and its product with `factors` by columns."""
-    outputs = _gathered(*call.args)
+    results = _gathered(*call.args)
     if not call.on_gpu:
-        _fill(outputs, reference.gather(x, blocks, sources, factors))
-        return outputs
-    x = x if has_aligned_rows(x) else dense_copy(x)
-    values = {"x": x, "row_bytes": 2 * x.stride(0), "sources": sources, "factors": factors}
-    _launch(call, kernels.GATHER, x.shape[1], values, rows=outputs[:2], columns=outputs[2:])
-    return outputs
+        return _filled(x, results, reference.gather(x, blocks, sources, factors))  # type: ignore[no-any-return]
+    if not has_aligned_rows(x):
+        return gather(dense_copy(x), *call.args[1:])
+    tiles = len(blocks) * ceil_div(x.shape[1], BLOCK)
+    run = min(max(tiles // (_LEAST_CTAS_PER_SM * call.limits.sms), 1), _LONGEST_RUN)
+    values: Values = {**addresses(call, "x", "sources", "factors"), "row_bytes": 2 * x.stride(0), "run": run * BLOCK}
+    return _launch(call, kernels.GATHER, x.shape[1], values, results, run)  # type: ignore[no-any-return]
 
 
-def _activated(pre: Tensor, blocks: Tensor, activation: Sequence[float]) -> tuple[Tensor, Tensor]:
-    return _rows(pre, pre.shape[0], ceil_div(pre.shape[1] // (1 + activations.unpack(activation).gated), BLOCK))
+def _activated(pre: Tensor, blocks: Tensor, activation: Sequence[float]) -> list[Result]:
+    return _rows(pre.shape[0], ceil_div(pre.shape[1] // (1 + activations.unpack(activation).gated), BLOCK))
 
 
-@operation("experts_activate", label="fp8_experts", fake=_activated)
+@operation(
+    "experts_activate", label="fp8_experts", fake=lambda *args: empty(args[0], _activated(*args)), ranges=no_range
+)
 def activate(call: Call, pre: Tensor, blocks: Tensor, activation: Sequence[float]) -> tuple[Tensor, Tensor]:
     """Casts the activation of the first product by rows."""
-    outputs, constants = _activated(*call.args), activations.unpack(activation)
+    results, constants = _activated(*call.args), activations.unpack(activation)
     if not call.on_gpu:
-        _fill(outputs, reference.activate(pre, constants))
-        return outputs
-    values = {"pre": pre, **under("activation", activation_values(constants))}
-    _launch(call, kernels.ACTIVATE[constants.gated], pre.shape[1] // (1 + constants.gated), values, rows=outputs)
-    return outputs
+        return _filled(pre, results, reference.activate(pre, constants))  # type: ignore[no-any-return]
+    values = {"pre": Arg("pre"), **under("activation", activation_values(constants))}
+    inner = pre.shape[1] // (1 + constants.gated)
+    return _launch(call, kernels.ACTIVATE[constants.gated], inner, values, results)  # type: ignore[no-any-return]
 
 
 def _differentiated(
@@ -112,18 +112,23 @@ def _differentiated(
     rows: bool,
     columns: bool,
     activated: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> list[Result]:
     count, tiles = grad.shape[0], ceil_div(grad.shape[1], BLOCK)
     both = tiles * (1 + activations.unpack(activation).gated)
-    return (
-        *_rows(pre, count, both if rows else 0),
-        *_columns(blocks, both if columns else 0),
-        *_columns(blocks, tiles if activated else 0),
-        factors.new_empty((count, tiles)),
-    )
+    return [
+        *_rows(count, both if rows else 0),
+        *_columns("columns", blocks, both if columns else 0),
+        *_columns("activated", blocks, tiles if activated else 0),
+        Result("dots", (count, tiles), torch.float32),
+    ]
 
 
-@operation("experts_activate_backward", label="fp8_experts", fake=_differentiated)
+@operation(
+    "experts_activate_backward",
+    label="fp8_experts",
+    fake=lambda *args: empty(args[0], _differentiated(*args)),
+    ranges=no_range,
+)
 def activate_backward(
     call: Call,
     pre: Tensor,
@@ -139,12 +144,8 @@ def activate_backward(
 
     The rows of the last result add up to the gradients of `factors`.
     """
-    outputs, constants = _differentiated(*call.args), activations.unpack(activation)
+    results, constants = _differentiated(*call.args), activations.unpack(activation)
     if not call.on_gpu:
-        _fill(outputs, reference.activate_backward(pre, grad, blocks, factors, constants))
-        return outputs
-    tensors = {"pre": pre, "grad": grad, "factors": factors, "dots": outputs[6]}
-    values = {**tensors, **under("activation", activation_values(constants))}
-    casts = {"rows": outputs[:2], "columns": outputs[2:4], "activated": outputs[4:6]}
-    _launch(call, kernels.ACTIVATE_BACKWARD[constants.gated], grad.shape[1], values, **casts)
-    return outputs
+        return _filled(pre, results, reference.activate_backward(pre, grad, blocks, factors, constants))  # type: ignore[no-any-return]
+    values = {**addresses(call, "pre", "grad", "factors"), **under("activation", activation_values(constants))}
+    return _launch(call, kernels.ACTIVATE_BACKWARD[constants.gated], grad.shape[1], values, results)  # type: ignore[no-any-return]

@@ -9,14 +9,15 @@ from deep_gemm.configs import training as kernels
 from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.experts import sorted_pairs
 from deep_gemm.configs.gemm import Choices
-from deep_gemm.configs.launch import Arg, under
-from deep_gemm.configs.params import BLOCK, LayoutKind
+from deep_gemm.configs.launch import Arg, Launch, Values, View, under
+from deep_gemm.configs.params import BLOCK, GroupLayout, LayoutKind
 from deep_gemm.configs.schedulers import choices_values
 from deep_gemm.nn.training.launching import launch
-from deep_gemm.ops.call import Call, view_of
+from deep_gemm.ops.call import Call, no_range
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import training as reference
 from deep_gemm.reference.moe import local_experts
+from deep_gemm.runtime.results import Result, empty
 
 
 def most_blocks(rows: int, groups: int) -> int:
@@ -24,70 +25,76 @@ def most_blocks(rows: int, groups: int) -> int:
     return align(rows // BLOCK + groups, 8)
 
 
-def _sorted(
-    ids: Tensor, weights: Tensor, expert_map: Tensor | None, experts: int, first_expert: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    rows, sources, ends = (ids.new_empty(shape, dtype=torch.int32) for shape in (ids.shape, [ids.numel()], [experts]))
-    return rows, sources, ids.new_empty(ids.numel(), dtype=torch.float32), ends
+def _sorted(ids: Tensor, weights: Tensor, expert_map: Tensor | None, experts: int, first_expert: int) -> list[Result]:
+    return [
+        Result("rows", tuple(ids.shape), torch.int32),
+        Result("sources", (ids.numel(),), torch.int32),
+        Result("factors", (ids.numel(),), torch.float32),
+        Result("ends", (experts,), torch.int32),
+    ]
 
 
-@operation("experts_sort", label="fp8_experts", fake=_sorted)
+@operation("experts_sort", label="fp8_experts", fake=lambda *args: empty(args[0], _sorted(*args)), ranges=no_range)
 def sort(
     call: Call, ids: Tensor, weights: Tensor, expert_map: Tensor | None, experts: int, first_expert: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each pair's row, or -1; each live row's token and its routing weight; and the row at which each expert ends."""
     if not call.on_gpu:
         return reference.sort(local_experts(ids, first_expert, expert_map), weights, experts)
-    rows, sources, factors, ends = _sorted(*call.args)
-    ids, table = ids.contiguous(), None
-    call.arguments["ids"] = ids.data_ptr()
-    if expert_map is not None:
-        expert_map = expert_map.contiguous()
-        table, call.arguments["expert_map"] = view_of("expert_map", expert_map), expert_map.data_ptr()
-    choices = choices_values(Choices(view_of("ids", ids), call.view("weights"), experts, first_expert, table))
-    values = {**under("choices", choices), "rows": rows, "sources": sources, "factors": factors, "ends": ends}
+    if not ids.is_contiguous() or not (expert_map is None or expert_map.is_contiguous()):
+        return sort(ids.contiguous(), weights, None if expert_map is None else expert_map.contiguous(), *call.args[3:])
+    results = _sorted(*call.args)
+    choices = Choices(call.view("ids"), call.view("weights"), experts, first_expert, call.optional_view("expert_map"))
+    values = {**under("choices", choices_values(choices)), **{each.name: Arg(each.name) for each in results}}
     ctas = min(ceil_div(max(ids.numel(), 1), kernels.SORT.threads), call.limits.sms)  # Each reads all the ids.
-    launch(call, kernels.SORT, values, (ctas,))
-    return rows, sources, factors, ends
+    return launch(call, kernels.SORT, values, (ctas,), results)  # type: ignore[no-any-return]
 
 
-def _divided(offsets: Tensor, rows: int, op: str) -> tuple[Tensor, Tensor]:
-    return offsets.new_empty(offsets.shape), offsets.new_empty((most_blocks(rows, offsets.shape[0]), 2))
+def _divided(offsets: Tensor, rows: int, op: str) -> list[Result]:
+    groups = offsets.shape[0]
+    return [Result("ends", (groups,), torch.int32), Result("blocks", (most_blocks(rows, groups), 2), torch.int32)]
 
 
-@operation("experts_divide", fake=_divided)
+@operation("experts_divide", fake=lambda *args: empty(args[0], _divided(*args)), ranges=no_range)
 def divide(call: Call, offsets: Tensor, rows: int, op: str) -> tuple[Tensor, Tensor]:
     """The groups' ends, in order and within `rows`; and the first row and the height of each block."""
+    count = most_blocks(rows, len(offsets))
     if not call.on_gpu:
-        return reference.divide(offsets, rows, most_blocks(rows, len(offsets)))
-    ends, blocks = _divided(*call.args)
-    layout = under("layout", {"kind": LayoutKind.ENDS, "groups": len(ends), "limit": rows, "alignment": 1})
-    values = {**layout, "layout.values": offsets.contiguous(), "ends": ends, "blocks": blocks, "count": len(blocks)}
-    launch(call, kernels.DIVIDE, values, (1,))
-    return ends, blocks
+        return reference.divide(offsets, rows, count)
+    if not offsets.is_contiguous():
+        return divide(offsets.contiguous(), rows, op)
+    layout = under("layout", GroupLayout(Arg("offsets"), LayoutKind.ENDS, len(offsets), rows, 1)._asdict())
+    values = {**layout, "ends": Arg("ends"), "blocks": Arg("blocks"), "count": count}
+    return launch(call, kernels.DIVIDE, values, (1,), _divided(*call.args))  # type: ignore[no-any-return]
 
 
-@operation("experts_zero_tail", label="fp8_grouped_linear", writes=("d",), always_computes=True)
+@operation("experts_zero_tail", label="fp8_grouped_linear", writes=("d",), always_computes=True, ranges=no_range)
 def zero_tail(call: Call, d: Tensor, ends: Tensor) -> None:
     """Zeroes the rows of a contiguous BF16 `d` that belong to no group."""
     if not call.on_gpu:
         d[int(ends[-1]) :] = 0
         return
-    values = {"ends": ends, "data": d, "groups": len(ends), "rows": len(d), "vectors": d.shape[1] // 8}
-    launch(call, kernels.ZERO_TAIL, values, (min(len(d), call.limits.sms),))
+    values: Values = {
+        "ends": Arg("ends"),
+        "data": Arg("d"),
+        "groups": len(ends),
+        "rows": len(d),
+        "vectors": d.shape[1] // 8,
+    }
+    call.run([Launch(kernels.ZERO_TAIL, values, (min(len(d), call.limits.sms),))])
 
 
-def _combined(outputs: Tensor, rows: Tensor, weights: Tensor | None, share: float) -> Tensor:
-    return outputs.new_empty((rows.shape[0], outputs.shape[1]))
+def _combined(outputs: Tensor, rows: Tensor, weights: Tensor | None, share: float) -> Result:
+    return Result("y", (rows.shape[0], outputs.shape[1]), outputs.dtype)
 
 
-@operation("experts_combine", label="fp8_experts", fake=_combined)
+@operation("experts_combine", label="fp8_experts", fake=lambda *args: _combined(*args).empty(args[0]), ranges=no_range)
 def combine(call: Call, outputs: Tensor, rows: Tensor, weights: Tensor | None, share: float) -> Tensor:
     """Each token's sum over its rows of `outputs`, times `weights`. About a `share` of the pairs have a row."""
     if not call.on_gpu:
         return reference.combine(outputs, rows, weights)
-    y, (tokens, top_k) = _combined(*call.args), rows.shape
-    call.arguments["y"] = y.data_ptr()
-    views = call.view("outputs"), Arg("rows"), call.optional_view("weights"), view_of("y", y)
-    launch(call, *sorted_pairs.combine(*views, top_k, tokens, top_k * share, call.limits)[:3])
-    return y
+    result, (tokens, top_k) = _combined(*call.args), rows.shape
+    y = View(Arg("y"), "bfloat16", result.shape, (outputs.shape[1], 1))
+    views = call.view("outputs"), Arg("rows"), call.optional_view("weights"), y
+    spec, values, grid, *_ = sorted_pairs.combine(*views, top_k, tokens, top_k * share, call.limits)
+    return launch(call, spec, values, grid, [result])  # type: ignore[no-any-return]

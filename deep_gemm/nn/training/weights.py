@@ -8,28 +8,31 @@ from torch import Tensor
 from deep_gemm.configs import training as kernels
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.formats import Mxfp4
-from deep_gemm.configs.launch import under
+from deep_gemm.configs.launch import Arg, under
 from deep_gemm.configs.params import BLOCK, scales_values
 from deep_gemm.nn.scales import shape_of
 from deep_gemm.nn.training.launching import launch
 from deep_gemm.ops import expert_weights, mxfp4
-from deep_gemm.ops.call import Call, dtype_name
+from deep_gemm.ops.call import Call, dtype_name, no_range
 from deep_gemm.ops.operation import operation
 from deep_gemm.ops.strides import dense_copy, has_aligned_rows
 from deep_gemm.reference import training as reference
+from deep_gemm.runtime.results import Result, empty
 
 
-def _empty(
+def _results(
     w: Tensor, scale_w: Tensor | None, format_w: str, parts: int, interleaved: bool, transposed: bool, op: str
-) -> tuple[Tensor, Tensor]:
+) -> list[Result]:
     experts, n, k = shape_of(w, scale_w, format_w)
     down, across = parts * ceil_div(n // parts, BLOCK), ceil_div(k, BLOCK)
     values, blocks = ((k, down * BLOCK), (across, down)) if transposed else ((n, k), (down, across))
-    data = w.new_empty((experts, *values), dtype=torch.float8_e4m3fn)
-    return data, w.new_empty((experts, *blocks), dtype=torch.float32)
+    return [
+        Result("data", (experts, *values), torch.float8_e4m3fn),
+        Result("scales", (experts, *blocks), torch.float32),
+    ]
 
 
-@operation("experts_cast_weights", fake=_empty)
+@operation("experts_cast_weights", fake=lambda *args: empty(args[0], _results(*args)), ranges=no_range)
 def cast(
     call: Call,
     w: Tensor,
@@ -44,16 +47,19 @@ def cast(
 
     The straight result is laid out as a checkpoint is. In the transposed one, zeros fill each part's last block.
     """
-    data, scales = _empty(*call.args)
+    results = _results(*call.args)
     if not call.on_gpu:
+        data, scales = empty(w, results)
         source = w if scale_w is None else expert_weights.for_reference(call, "w")
         reference.cast_weights(source, parts, interleaved, transposed, data, scales)
         return data, scales
+    if scale_w is not None and not has_aligned_rows(w):
+        return cast(dense_copy(w), *call.args[1:])
 
     experts, n, k = shape_of(w, scale_w, format_w)
     rows, unit_rows = n // parts, Mxfp4.unit_rows if mxfp4.k_of(format_w) else 1
     down, across = ceil_div(rows, BLOCK), ceil_div(k, BLOCK)
-    w = w if scale_w is None or has_aligned_rows(w) else dense_copy(w)
+    _, height, pitch = results[0].shape
     expert, row, column = (stride * w.itemsize for stride in w.stride()[:3])
     part, row = (row, parts * row) if interleaved else (rows // unit_rows * row, row)
     # For each of the source's dimensions: its size, its stride and that of its scales.
@@ -63,12 +69,12 @@ def cast(
     values = {
         **under("source", {"rows": first[0], "columns": second[0], "row_stride": first[1], "column_stride": second[1]}),
         **under("source_strides", {"expert": expert, "part": part}),
-        **under("data_strides", {"expert": data.stride(0), "part": down * BLOCK if transposed else rows * k}),
-        **under("scale_strides", {"expert": scales.stride(0), "part": down if transposed else down * across}),
-        "source.address": w,
-        "data.address": data,
-        "data.pitch": data.stride(1),
-        "scales": scales,
+        **under("data_strides", {"expert": height * pitch, "part": down * BLOCK if transposed else rows * k}),
+        **under("scale_strides", {"expert": parts * down * across, "part": down if transposed else down * across}),
+        "source.address": Arg("w"),
+        "data.address": Arg("data"),
+        "data.pitch": pitch,
+        "scales": Arg("scales"),
         "scale_down": first[2],
         "scale_across": second[2],
         "transposes": transposed != flipped,
@@ -76,5 +82,4 @@ def cast(
     }
     if scale_w is not None:
         values |= under("row_scales" if scale_w.shape[1] == n else "block_scales", scales_values(call.view("scale_w")))
-    launch(call, kernels.CAST_WEIGHTS[dtype_name(w.dtype)], values, (down * across, parts, experts))
-    return data, scales
+    return launch(call, kernels.CAST_WEIGHTS[dtype_name(w.dtype)], values, (down * across, parts, experts), results)  # type: ignore[no-any-return]
