@@ -1,6 +1,6 @@
 """Fits the cost model's rates to sweeps, and reports how good its picks are on shapes that it was not fitted to.
 
-    python tools/fit.py sweep.jsonl [more.jsonl ...]
+    python tools/fit.py tools/sweeps/*.xz
 
 Copy the printed rates into `deep_gemm/configs/cost.py`.
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import lzma
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ class Shape(NamedTuple):
 
 
 def read(path: Path) -> Iterator[Shape]:
-    for line in path.read_text().splitlines():
+    for line in lzma.decompress(path.read_bytes()).splitlines():
         record = json.loads(line)
         problem, times = problem_of(*record["shape"], record["dtype"]), record["microseconds"]
         timed = [tactic for tactic in dense.candidates(problem) if label(tactic) in times]

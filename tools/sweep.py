@@ -1,12 +1,13 @@
 """Times every candidate tactic of the dense GEMM on many shapes: the data that `fit.py` fits the cost model to.
 
-python tools/sweep.py sweep.jsonl [--shapes 1000] [--seed 0]
+python tools/sweep.py tools/sweeps/h200.jsonl.xz [--shapes 1000] [--seed 0] [--dtype fp8]
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import lzma
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from tqdm import tqdm
 
 from deep_gemm.configs import cost, dense
 from deep_gemm.configs.arithmetic import align, ceil_div
-from deep_gemm.configs.formats import BF16, FP8
+from deep_gemm.configs.formats import BF16, FP8, FP8_32X32, FP8_PER_ROW, Format, Formats
 from deep_gemm.configs.gemm import Gemm, LinearOutput, Operand
 from deep_gemm.configs.problem import Problem, bucket
 from deep_gemm.configs.tactic import Tactic
@@ -27,6 +28,7 @@ from deep_gemm.runtime.plan import make_plan
 
 Tensors = dict[str, torch.Tensor]  # Those of one call, by the names of their launch arguments.
 
+FORMATS = {"fp8": FP8, "bf16": BF16, "fp8_per_row": FP8_PER_ROW, "fp8_32x32": FP8_32X32}
 POOL_BYTES = 1 << 30
 COLD_BYTES = 160 << 20  # Three times the L2: a replay finds none of its weights there.
 STREAM_LAUNCHES = 36  # Where the CTAs of overlapping launches come to lie takes some launches to settle.
@@ -43,24 +45,22 @@ class Timer:
         self.pools = {"fp8": noise.to(torch.float8_e4m3fn).repeat(16), "bf16": noise.bfloat16().repeat(8)}
         self.stream = torch.cuda.Stream()
 
-    def copies(self, m: int, n: int, k: int, dtype: str = "fp8") -> list[Tensors]:
+    def copies(self, m: int, n: int, k: int, formats: Formats) -> list[Tensors]:
         """The same call on as many weights as it takes to keep them cold."""
-        pool, k_blocks = self.pools[dtype], ceil_div(k, 128)
+        pool = self.pools[formats.a.name]
         a, d = pool[: m * k].view(m, k), torch.empty(m, n, dtype=torch.bfloat16, device="cuda")
-        scale_a = torch.empty(k_blocks, align(m, 4), device="cuda").uniform_(1e-3, 4e-3)[:, :m].T
-        scale_b = torch.empty(ceil_div(n, 128), k_blocks, device="cuda").uniform_(1e-3, 4e-3)
+        scales = {"scale_a": _scales(formats.a, m, k), "scale_b": _scales(formats.b, n, k)} if formats.scaled else {}
         count = max(min(COLD_BYTES // (n * k * pool.element_size()), 80, int(3e11 // (m * n * k))), 3)
         weights = pool[-count * n * k :].view(count, n, k)
         torch.cuda.synchronize()
-        scales = {"scale_a": scale_a, "scale_b": scale_b} if dtype == "fp8" else {}
         return [{"a": a, "b": b, "d": d, **scales} for b in weights]
 
-    def microseconds(self, copies: Sequence[Tensors], tactics: Sequence[Tactic]) -> list[float]:
+    def microseconds(self, copies: Sequence[Tensors], formats: Formats, tactics: Sequence[Tactic]) -> list[float]:
         """The GPU replays one graph while the host captures the next."""
         copies, timed = _lengthened(copies), {}
         with torch.cuda.stream(self.stream):
             for tactic in random.sample(tactics, len(tactics)):  # So that the drift of the clocks favours no kind.
-                launches, graph = tactic.launches(_described(copies[0])), torch.cuda.CUDAGraph()
+                launches, graph = tactic.launches(_described(copies[0], formats)), torch.cuda.CUDAGraph()
                 plans = [make_plan(launches, self.stream.device_index, pdl) for pdl in (False, True)]
                 graph.capture_begin(capture_error_mode="relaxed")
                 for index, tensors in enumerate(copies):
@@ -79,6 +79,14 @@ class Timer:
         ]
 
 
+def _scales(format: Format, rows: int, k: int) -> torch.Tensor:
+    """In the layout that the kernels read fastest."""
+    height, width = ceil_div(rows, format.block_rows), ceil_div(k, format.block_k)
+    if format.block_rows > 1:
+        return torch.empty(height, width, device="cuda").uniform_(1e-3, 4e-3)
+    return torch.empty(width, align(height, 4), device="cuda").uniform_(1e-3, 4e-3)[:, :height].T
+
+
 def _lengthened(copies: Sequence[Tensors]) -> list[Tensors]:
     """The calls over again, up to `STREAM_LAUNCHES` if they are short."""
     (m, k), n = copies[0]["a"].shape, len(copies[0]["b"])
@@ -86,8 +94,8 @@ def _lengthened(copies: Sequence[Tensors]) -> list[Tensors]:
     return [*copies] * max(launches // len(copies), 1)
 
 
-def _described(tensors: Tensors) -> Gemm:
-    views, formats = {name: view_of(name, x) for name, x in tensors.items()}, FP8 if "scale_a" in tensors else BF16
+def _described(tensors: Tensors, formats: Formats) -> Gemm:
+    views = {name: view_of(name, x) for name, x in tensors.items()}
     a, b = Operand(formats.a, views["a"], views.get("scale_a")), Operand(formats.b, views["b"], views.get("scale_b"))
     return Gemm(a, b, LinearOutput(views["d"], store_for(tensors["d"], None)))
 
@@ -107,7 +115,7 @@ def random_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
 
 
 def problem_of(m: int, n: int, k: int, dtype: str) -> Problem:
-    return Problem(bucket(m), n, k, formats=FP8 if dtype == "fp8" else BF16)
+    return Problem(bucket(m), n, k, formats=FORMATS[dtype])
 
 
 def contenders(problem: Problem, margin: float) -> list[Tactic]:
@@ -121,12 +129,20 @@ def label(tactic: Tactic) -> str:
     return f"{tactic.config.spec.name} {'x'.join(map(str, tactic.cluster))} {tactic.stages}"
 
 
+def measure(timer: Timer, shape: tuple[int, int, int], dtype: str, margin: float) -> str:
+    """A line of a sweep."""
+    tactics, formats = contenders(problem_of(*shape, dtype), margin), FORMATS[dtype]
+    times = timer.microseconds(timer.copies(*shape, formats), formats, tactics)
+    by_label = {label(tactic): round(time, 2) for tactic, time in zip(tactics, times, strict=True)}
+    return json.dumps({"shape": shape, "dtype": dtype, "microseconds": by_label})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("output", type=Path, help="file to append one JSON line for each shape to")
+    parser.add_argument("output", type=Path, help="xz file to append one JSON line for each shape to")
     parser.add_argument("--shapes", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--dtype", choices=("fp8", "bf16"), default="fp8")
+    parser.add_argument("--dtype", choices=FORMATS, default="fp8")
     parser.add_argument(
         "--margin", type=float, default=1.4, help="leave out tactics that the model finds this much slower"
     )
@@ -134,12 +150,9 @@ def main() -> None:
 
     timer = Timer()
     shapes = sorted(random_shapes(args.shapes, args.seed), key=math.prod)  # So that the clocks change slowly.
-    with args.output.open("a") as output:
+    with lzma.open(args.output, "at") as output:
         for shape in tqdm(shapes, disable=None):
-            tactics = contenders(problem_of(*shape, args.dtype), args.margin)
-            times = timer.microseconds(timer.copies(*shape, args.dtype), tactics)
-            by_label = {label(tactic): round(time, 2) for tactic, time in zip(tactics, times, strict=True)}
-            print(json.dumps({"shape": shape, "dtype": args.dtype, "microseconds": by_label}), file=output, flush=True)
+            print(measure(timer, shape, args.dtype, args.margin), file=output)
 
 
 if __name__ == "__main__":
