@@ -44,9 +44,6 @@ def assert_runnable(problem, tactic):
     assert tactic.ctas < 2**31
     assert tactic.cluster.size <= problem.limits.max_cluster
     assert tactic.box_rows % 8 == tactic.tail_box_rows % 8 == tactic.box_columns % 8 == 0 or config.row_loader
-    assert tactic.cluster.k == 1 or (
-        problem.formats in (formats.FP8, formats.MXFP4) and not problem.limits.batch_invariant
-    )
     assert problem.limits.all_sms or tactic.ctas <= problem.sms
 
 
@@ -58,7 +55,9 @@ def test_dense_choice(seed):
         tactic = dense.choose(problem)
         assert_runnable(problem, tactic)
         config = tactic.config
-        if config.epilogue == epilogues.SPLIT_K:  # Each CTA takes one tile, and some of its K.
+        if problem.limits.batch_invariant or not problem.formats.scaled:  # M may not decide how K is summed.
+            assert tactic.cluster.k * config.k_segments == problem._replace(m=1, limits=Limits()).k_segments
+        if config.swap_ab or config.epilogue == epilogues.SPLIT_K:  # Each CTA takes one tile, and some of its K.
             tiles = problem.batches * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)
             assert tactic.ctas == tiles * tactic.cluster.k
             assert ceil_div(problem.k_blocks, config.stage_blocks) >= tactic.cluster.k
@@ -76,6 +75,7 @@ def test_grouped_choice(config):
         tactic = grouped.choose_m_grouped(problem) if by_rows else grouped.choose_k_grouped(problem)
         assert_runnable(problem, tactic)
         assert tactic.config.epilogue in (problem.epilogue, epilogues.SWAP_AB[problem.epilogue])
+        assert tactic.cluster.k == 1
         assert not by_rows or tactic.cluster.m == 1  # Or a pair could span two groups.
 
 

@@ -53,7 +53,7 @@ def test_dense(config, run, monkeypatch):
 @each_of(grouped.M_GROUPED, grouped.SWAP_AB, grouped.GATHERING)
 def test_grouped(config, run, monkeypatch):
     monkeypatch.setattr(grouped, "choose_m_grouped", lambda *_: grouped.m_grouped_tactic(config, 6, False, False))
-    sizes = [1, 0, config.rows + 5, 17]
+    sizes = [1, 0, config.rows + 5, 17, config.rows - 2]
     if is_linear(config):
         run(lambda device: Contiguous(device, "ragged", sizes, 328, K, values="integer").in_mxfp4())
         run(lambda device: Masked(device, sizes, config.rows + 8, 328, K, values="integer").in_mxfp4())

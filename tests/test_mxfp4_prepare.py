@@ -51,7 +51,7 @@ def test_the_layout_is_the_one_that_the_kernels_read():
     for n in range(16):
         for k in range(256):
             step, half, t, j = k // 32 % 4, k // 16 % 2, k // 4 % 4, k % 4
-            word = words[n // 8][k // 128][4 * (4 * (n % 8) + t) + step]
+            word = words[n // 8][k // 128][4 * (8 * step + n % 8) + t]
             assert (word >> 16 * half + 4 * j & 7) + 8 * (word >> 8 * j + 7 - 4 * half & 1) == nibbles[n][k]
         distances = scales[n].max() - scales[n]
         assert torch.equal(units[n // 8, :, 512:].view(2, 8, 4)[:, n % 8].flatten(), 8 * (12 - distances))

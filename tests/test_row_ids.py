@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.support.cases import RowIds
-from tests.support.gpu import captured
+from tests.support.gpu import captured, launches
 from tests.support.settings import sm_budget
 
 GROUPS = 5
@@ -108,3 +108,14 @@ def test_a_graph_captured_with_tidy_ids_follows_untidy_ones():
         case.reset()
         graph.replay()
         case.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sms", [1, 5])
+def test_faults_among_tiles_that_are_claimed(sms):
+    """A long K, and groups of a few tiles. A claim may then hold no run, or many."""
+    ids = [group for layout in LAYOUTS.values() for group in layout]
+    with sm_budget(sms):
+        case = RowIds("cuda", ids, 16, 392, 4096, values="integer")
+        case.run()
+        assert len(launches(case.launch)) == 2  # The first zeroes the counter.

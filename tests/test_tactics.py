@@ -7,7 +7,7 @@ import torch
 
 from deep_gemm.activation import ReLU2, SwiGLU
 from deep_gemm.configs import dense, grouped, tactic
-from deep_gemm.configs.epilogues import DIRECT, GATED, SPLIT_K, STAGED_16, STAGED_32, UNGATED, Linear
+from deep_gemm.configs.epilogues import DIRECT, GATED, SPLIT_K, STAGED_16, STAGED_16_SUM, STAGED_32, UNGATED, Linear
 from deep_gemm.configs.experts import few_tokens, sorted_pairs
 from deep_gemm.configs.formats import FP8
 from deep_gemm.configs.tactic import ClusterShape
@@ -51,7 +51,7 @@ def dense_case(config, m, n, k, **options):
 
 @named(dense.SWAP_AB)
 def test_swap_ab(config, force):
-    for splits in (1, 2, 3, 5, 8):
+    for splits in (1, 2, 3, 5, 8) if config.epilogue == SPLIT_K else (1,):
         force(dense, "choose", lambda problem, splits=splits: tactic.swap_ab(problem, config, splits))
         dense_case(config, config.rows - 3, 328, 6544, values="integer").run()
         dense_case(config, 2 * config.rows + 1, 203, 2064, dtype=torch.float32, c="separate", bias=torch.float16).run()
@@ -77,13 +77,24 @@ def test_standard(config, force):
         force(dense, "choose", lambda problem, cluster=cluster: tactic.persistent(problem, config, cluster))
         with sm_budget(4):  # So that each CTA takes several tiles.
             dense_case(config, m, n, 5008, values="integer").lay_out(**aligned).run()
-            dense_case(config, m, n, 128, bias=torch.float32, **extras).run()
+            short = 2048 * (config.k_segments > 1)  # Every segment needs some of K.
+            dense_case(config, m, n, short or 128, bias=torch.float32, **extras).run()
             for rows in (3 * config.rows - 5, 3 * config.rows):  # The last tile needs no shorter box.
-                dense_case(config, rows, n, 384, values="integer").run()
+                dense_case(config, rows, n, short or 384, values="integer").run()
             # With a stage for each block of K, `a` stays in the ring whenever a CTA's next tile has the same rows.
-            k = config.max_stages * config.formats.a.block_k
+            k = short or config.max_stages * config.formats.a.block_k
             for rows in (2 * config.rows - 5, 5 * config.rows):
                 dense_case(config, rows, n, k, values="integer").lay_out(**aligned).run()
+
+
+@named(dense.STANDARD, STAGED_16_SUM)
+def test_a_16_bit_c(config, force):
+    m, n = 2 * config.rows + 21, 4 * config.columns + 136
+    for cluster in PAIRS:
+        force(dense, "choose", lambda problem, cluster=cluster: tactic.persistent(problem, config, cluster))
+        with sm_budget(4):
+            dense_case(config, m, n, 1552, c="separate", values="integer").run()
+            dense_case(config, m, n, 128, c="in_place", dtype=torch.float16, alpha=0.5, bias=torch.float32).run()
 
 
 @named([config for config in dense.STANDARD if config.formats == FP8], SPLIT_K, STAGED_32, STAGED_16)
@@ -111,8 +122,9 @@ def test_m_grouped(config, force):
     operands, k_multiple = config.formats.a.name, 32 if config.formats.packed else 1
     weights = {"b": "column_aligned"} if config.formats.b.transposed else {}
     scales = {"scale_a": "column_aligned"} if operands == "fp8" else {}
-    for multicast in (False,) if config.row_loader else (False, True):
-        chosen = grouped.m_grouped_tactic(config, 6, multicast, False)
+    plain = grouped.m_grouped_tactic(config, 6, False, False)
+    others = [plain._replace(claims_tiles=True), grouped.m_grouped_tactic(config, 6, True, False)]
+    for chosen in [plain] if config.row_loader else [plain, *others]:
         force(grouped, "choose_m_grouped", lambda *_, chosen=chosen: chosen)
         cases = [
             Contiguous("cuda", form, sizes, n, align(1552, k_multiple), operands=operands).lay_out(**weights, **scales)

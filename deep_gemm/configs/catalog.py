@@ -16,10 +16,13 @@ from deep_gemm.configs import (
     prepare_mxfp4,
     quantize,
     repack,
+    schedulers,
     training,
 )
+from deep_gemm.configs.experts.layer import OWN_PLANS, Layer
 from deep_gemm.configs.formats import FP8, FP8_32X32, FP8_PER_ROW, MXFP4, Formats
 from deep_gemm.configs.kernel import GemmConfig
+from deep_gemm.configs.launch import Launch, Limits, Step
 from deep_gemm.configs.problem import Problem, bucket
 from deep_gemm.jit.spec import KernelSpec
 
@@ -33,7 +36,7 @@ def _in(formats: Formats, configs: tuple[GemmConfig, ...]) -> list[KernelSpec]:
 
 # Each holds every kernel that its kind of call can need, whatever the shapes and settings.
 FAMILIES: dict[str, list[KernelSpec]] = {
-    "casts": [*quantize.all_specs(), *repack.all_specs(), *pack_scales.all_specs()],
+    "casts": [*quantize.all_specs(), *repack.all_specs(), *pack_scales.all_specs(), schedulers.ZERO_COUNTER],
     "fp8": _in(FP8, _DENSE),
     "fp8_per_row": [*_in(FP8_PER_ROW, _DENSE + _GROUPED), group_maps.SPEC],
     "fp8_32x32": _in(FP8_32X32, _DENSE),
@@ -60,6 +63,17 @@ def buckets(max_m: int) -> Iterator[int]:
 def specs_for_any_m(problem: Problem, max_m: int) -> list[KernelSpec]:
     """The kernels for dense problems that differ from this one in M alone."""
     return list(dict.fromkeys(dense.choose(problem._replace(m=m)).config.spec for m in buckets(max_m)))
+
+
+def specs_of(steps: list[Step]) -> list[KernelSpec]:
+    return [step.spec for step in steps if isinstance(step, Launch)]
+
+
+def specs_for_any_tokens(layer: Layer, limits: Limits, max_tokens: int) -> list[KernelSpec]:
+    """The kernels for expert layers that differ from this one in their tokens alone."""
+    counts = layer.max_tokens, *range(1, OWN_PLANS + 1), *buckets(max_tokens)
+    plans = (experts.plan(layer._replace(max_tokens=count), limits)[1] for count in counts)
+    return list(dict.fromkeys(spec for steps in plans for spec in specs_of(steps)))
 
 
 def dense_specs(n: int, k: int, max_m: int) -> list[KernelSpec]:

@@ -27,7 +27,9 @@ class Work(NamedTuple):
     loaded_rows: float  # The copy engine, which is slow on rows beyond a tensor.
     missing_rows: float
 
-    stages: float  # One warp's chain of dependent steps.
+    stages: float  # One warp's chain of dependent steps ...
+    short_blocks: float  # ... which is longer if a scale covers fewer than 128 values of K.
+    short_block_values: float
 
     l2_rows_of_a: float  # Here a shorter row costs as much as a whole one.
     l2_rows_of_b: float
@@ -52,7 +54,7 @@ class Work(NamedTuple):
     multicast_tiles: float
     multicast_b_blocks: float
     drifting_rows: float  # Of `b`, in CTAs with no multicast that fall out of step over several waves.
-    resident_scales: float  # Products of two scales, which the swap-AB kernel forms at its start.
+    resident_scales: float  # Those of `a`, which the swap-AB kernel reads at its start.
     swap_ab_warpgroups: float  # Beyond the first.
     stacked_tiles: float  # Swap-AB tiles above each other, which read the same weights.
     standard_splits: float
@@ -71,6 +73,8 @@ RATES = Work(
     loaded_rows=0.000557,
     missing_rows=0.000777,
     stages=0.0816,
+    short_blocks=0.02,
+    short_block_values=0.0012,
     l2_rows_of_a=9.49e-06,
     l2_rows_of_b=5.35e-06,
     memory_rows=2.79e-05,
@@ -101,7 +105,7 @@ RATES = Work(
     summed_values=1.77e-06,
     mma_energy=7.04e-07,
 )
-_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 7), slice(7, 9), slice(9, 15)
+_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 9), slice(9, 11), slice(11, 17)
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
 
 
@@ -138,6 +142,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
 
     per_sm, in_turn = ceil_div(tiles, sms), ceil_div(tiles, sms * resident) * blocks
     busiest, everyone = per_sm * blocks * row_size, tiles * blocks * row_size
+    boxes = everyone if swap_ab else tiles * blocks
     ring = max(tactic.stages - (not exposed), 1) * stage_blocks  # Blocks of K that can be in flight.
     weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * m_tiles * width
     operand_rows = m_tiles * (WGMMA_M + width * (2 if formats.scale_for_each_column else 1))  # And column scales.
@@ -150,8 +155,10 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         loaded_rows=busiest * (box / tactic.uses_of_a + columns),
         missing_rows=blocks * (missing + across * columns - n),
         stages=in_turn / stage_blocks,
-        l2_rows_of_a=tiles * blocks * m / down / cluster.n / tactic.uses_of_a,
-        l2_rows_of_b=tiles * blocks * columns / cluster.m,
+        short_blocks=in_turn * (row_size < 1),
+        short_block_values=in_turn * m_tiles * width / warpgroups * (row_size < 1),
+        l2_rows_of_a=boxes * m / down / cluster.n / tactic.uses_of_a,
+        l2_rows_of_b=boxes * columns / cluster.m,
         memory_rows=weights,
         reread_rows=weights * (down > cluster.m),
         memory_trips=weights * down / (min(tiles, sms * resident) * ring * columns * row_size),

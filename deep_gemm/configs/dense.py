@@ -7,11 +7,11 @@ from functools import cache, lru_cache
 
 from deep_gemm.configs import cost, params, tactic
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.epilogues import GATED, SPLIT_K, STAGED_16, STAGED_32, UNGATED, Epilogue
+from deep_gemm.configs.epilogues import DIRECT, GATED, SPLIT_K, STAGED_16, STAGED_16_SUM, STAGED_32, UNGATED, Epilogue
 from deep_gemm.configs.formats import BF16, BF16_NN, BF16_TN, BF16_TT, FP8, FP8_32X32, FP8_PER_ROW, MXFP4, Formats
 from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.params import WGMMA_M
-from deep_gemm.configs.problem import Problem
+from deep_gemm.configs.problem import NARROW_SEGMENTS, Problem
 from deep_gemm.configs.standard import StandardConfig, tiles
 from deep_gemm.configs.swap_ab import SwapAbConfig
 from deep_gemm.configs.tactic import ClusterShape, Tactic
@@ -19,8 +19,10 @@ from deep_gemm.configs.tactic import ClusterShape, Tactic
 _TRANSPOSED = BF16_NN, BF16_TN, BF16_TT
 
 SWAP_AB = (
-    *(SwapAbConfig(rows, 64, FP8, SPLIT_K) for rows in (8, 16, 32, 48, 64)),
-    *(SwapAbConfig(rows, 128, FP8, SPLIT_K) for rows in (8, 16)),
+    *(SwapAbConfig(rows, 64, FP8, each) for rows in (8, 16, 32, 48, 64) for each in (SPLIT_K, DIRECT)),
+    *(SwapAbConfig(rows, 128, FP8, each) for rows in (8, 16) for each in (SPLIT_K, DIRECT)),
+    SwapAbConfig(64, 128, FP8, DIRECT),
+    *(SwapAbConfig(rows, 64, FP8_32X32, SPLIT_K) for rows in (8, 16, 32, 64)),
     *(SwapAbConfig(rows, 64, MXFP4, SPLIT_K) for rows in (8, 16, 32, 64)),
     *(SwapAbConfig(rows, 128, MXFP4, SPLIT_K) for rows in (8, 16)),
     *(SwapAbConfig(rows, 64, BF16, SPLIT_K) for rows in (8, 16, 32, 64)),
@@ -37,11 +39,13 @@ STANDARD = (
         },
     ),
     *tiles(FP8, SPLIT_K, {64: (32, 48, 64, 128), 128: (48, 64, 96, 128)}),
+    *tiles(FP8, STAGED_16_SUM, {64: (64, 128), 128: (64, 128, 256), 192: (128,)}),
     *tiles(FP8, STAGED_32, {64: (64,), 128: (128,), 192: (128,)}),
     *tiles(FP8, GATED, {64: (256,), 128: (256,)}),
     *tiles(FP8, UNGATED, {64: (128,), 192: (128,)}),
     *tiles(FP8_PER_ROW, STAGED_16, {64: (64,), 128: (128,), 192: (128,)}),
     *tiles(FP8_PER_ROW, STAGED_32, {64: (64,), 128: (128,), 192: (128,)}),
+    *tiles(FP8_PER_ROW, SPLIT_K, {64: (64, 128), 128: (128,)}),
     *tiles(FP8_32X32, STAGED_16, {64: (64,), 128: (256,)}),
     *tiles(FP8_32X32, STAGED_32, {128: (128,)}),
     *tiles(MXFP4, STAGED_16, {128: (128,), 256: (128,)}),
@@ -49,7 +53,12 @@ STANDARD = (
     *tiles(MXFP4, GATED, {128: (256,)}),
     *tiles(MXFP4, UNGATED, {128: (128,)}),
     *tiles(BF16, STAGED_16, {64: (16, 32, 64, 128), 128: (64, 80, 128, 144, 160, 176, 192, 224, 256)}),
+    *tiles(BF16, STAGED_16_SUM, {64: (64,), 128: (128, 256)}),
     *tiles(BF16, STAGED_32, {64: (64,), 128: (256,)}),
+    *tiles(BF16, STAGED_16, {64: (16, 32, 64, 128), 128: (64, 128, 144, 192)}, k_segments=NARROW_SEGMENTS),
+    *tiles(BF16, STAGED_32, {64: (64,), 128: (128,)}, k_segments=NARROW_SEGMENTS),
+    *tiles(BF16_TT, STAGED_16, {64: (64,), 128: (128,)}, k_segments=NARROW_SEGMENTS),
+    *tiles(BF16_TT, STAGED_32, {128: (128,)}, k_segments=NARROW_SEGMENTS),
     *(config for order in _TRANSPOSED for config in tiles(order, STAGED_16, {64: (64, 128), 128: (128, 256)})),
     *(config for order in _TRANSPOSED for config in tiles(order, STAGED_32, {64: (64,), 128: (256,)})),
 )
@@ -64,8 +73,7 @@ def choose(problem: Problem) -> Tactic:
 
 def candidates(problem: Problem, shortlist: int | None = 7) -> list[Tactic]:
     """The sensible ways to run the problem. Choosing delays a call, so only the most promising tiles are weighed."""
-    most = min(problem.k_blocks // 2, problem.limits.max_cluster) if problem.may_split_k else 1
-    splits = [count for count in (2, 3, 4, 5, 6, 8) if count <= most]
+    splits = problem.k_splits
     tactics = *_swap_ab(problem, splits), *_split_k(problem, splits), *_persistent(problem, shortlist)
     return list(dict.fromkeys(tactics))
 
@@ -78,7 +86,9 @@ def _swap_ab(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
     for config in configs:
         if config.rows != rows and not 32 == config.rows < problem.m:
             continue
-        for count in (1, *splits):
+        for count in splits:
+            if config.epilogue != (DIRECT if count == 1 and problem.formats == FP8 else SPLIT_K):  # It starts sooner.
+                continue
             limit = problem.sms if not problem.limits.all_sms else 3 * problem.sms if count > 1 else 2**31 - 1
             if _tiles(problem, config) * count > limit:
                 break
@@ -91,8 +101,8 @@ def _swap_ab(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
 def _split_k(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
     if not problem.is_linear or problem.m <= 16:
         return
-    for config in _family(problem.formats, SPLIT_K):
-        fitting = [count for count in splits if _tiles(problem, config) * count <= problem.sms]
+    for config in _family(problem.formats, SPLIT_K, 1):
+        fitting = [count for count in splits if count > 1 and _tiles(problem, config) * count <= problem.sms]
         for count in fitting[-3:] if config.rows < problem.m + WGMMA_M else ():
             yield from _at_each_depth(problem, config, ClusterShape(k=count))
 
@@ -103,7 +113,9 @@ def _persistent(problem: Problem, shortlist: int | None) -> Iterator[Tactic]:
         load = min(config.rows, problem.m) + config.columns
         return ceil_div(_tiles(problem, config), problem.sms) * (config.rows * config.columns + 40 * load)
 
-    configs = [c for c in _family(problem.formats, problem.epilogue) if c.columns % problem.column_multiple == 0]
+    family = _family(problem.formats, problem.epilogue, problem.k_segments)
+    family = family or _family(problem.formats, STAGED_32, problem.k_segments)  # It can add any `c`.
+    configs = [c for c in family if c.columns % problem.column_multiple == 0]
     # The tallest tiles save reads of the weights where there are few rows. With many, their slower stores count more.
     tallest = problem.m + WGMMA_M - 1 if problem.m <= 1024 else 192
     configs = [config for config in configs if config.rows <= tallest] or configs
@@ -129,8 +141,8 @@ def _at_each_depth(problem: Problem, config: StandardConfig, cluster: ClusterSha
 
 
 @cache
-def _family(formats: Formats, epilogue: Epilogue) -> list[StandardConfig]:
-    return [config for config in STANDARD if (config.formats, config.epilogue) == (formats, epilogue)]
+def _family(formats: Formats, epilogue: Epilogue, k_segments: int) -> list[StandardConfig]:
+    return [c for c in STANDARD if (c.formats, c.epilogue, c.k_segments) == (formats, epilogue, k_segments)]
 
 
 def _tiles(problem: Problem, config: GemmConfig) -> int:

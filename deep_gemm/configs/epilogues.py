@@ -81,9 +81,10 @@ class Staged32(Linear):
     name, header, template = "staged32", "epilogues/staged.cuh", "StagedEpilogue"
     params = Struct.of(map=TENSOR_MAP, output=_LINEAR, signal=POINTER, signals_per_batch=INT32, has_map=INT32)
     itemsize: ClassVar[int] = 4
+    adds_c: ClassVar[bool] = False
 
-    def arguments(self, config: GemmConfig) -> tuple[int, ...]:
-        return self.itemsize, self._row_bytes(config) // self.itemsize
+    def arguments(self, config: GemmConfig) -> tuple[int | str, ...]:
+        return self.itemsize, self._row_bytes(config) // self.itemsize, str(self.adds_c).lower()
 
     def shared_bytes(self, config: GemmConfig, stages: int) -> int:
         return 4 * config.warpgroups * WARP_ROWS * self._row_bytes(config)
@@ -115,6 +116,12 @@ class Staged16(Staged32):
     name, itemsize = "staged16", 2
 
 
+class Staged16Sum(Staged16):
+    """The same, after `c` has come in that way."""
+
+    name, adds_c = "staged16_sum", True
+
+
 class Ungated(Epilogue):
     """An activation, and a cast to FP8."""
 
@@ -125,7 +132,8 @@ class Ungated(Epilogue):
         return (str(self.gated).lower(),)
 
     def shared_bytes(self, config: GemmConfig, stages: int) -> int:
-        return config.rows * 144
+        warps, results = 4 * config.warpgroups, config.columns // (1 + self.gated)
+        return warps * WARP_ROWS * (results + 16) + (2 * 144 * warps if config.is_paired else 16)
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         output = gemm.output
@@ -167,6 +175,7 @@ class Bf16Gated(Bf16Ungated):
 
 
 DIRECT, SPLIT_K, STAGED_16, STAGED_32, UNGATED, GATED = Direct(), SplitK(), Staged16(), Staged32(), Ungated(), Gated()
+STAGED_16_SUM = Staged16Sum()
 # What takes the place of each in the persistent swap-AB kernel.
 SWAP_AB = {STAGED_16: DIRECT, STAGED_32: DIRECT, UNGATED: SwapAbUngated(), GATED: SwapAbGated()}
 

@@ -26,6 +26,7 @@ class Store(IntEnum):
     BY_THREADS = 0
     TMA_STORE = 1  # Rows of `d` are whole vectors of 16 bytes, and there is no `c`.
     TMA_ADD = 2  # The same, but `d` is FP32 and `c` is `d`.
+    TMA_STORE_SUM = 3  # The same, but `c` has the 16-bit dtype of `d`, and rows like it.
 
 
 class HeadGaps(NamedTuple):
@@ -84,7 +85,7 @@ class RowGroups(NamedTuple):
     layout: GroupLayout
     zero_padding: bool = False
     sources: Arg | None = None  # The address of each row's index in `a`, if they are to be gathered.
-    claimed: Arg | None = None  # That of an int32 zero, with which CTAs may claim tiles as they become free.
+    claimed: Arg | None = None  # That of an int32 zero, if the caller has one with which CTAs can claim tiles.
     tails: Tails = Tails()
 
 

@@ -28,7 +28,7 @@ M_GROUPED = (
     *tiles(FP8_PER_ROW, STAGED_32, {64: (64,), 128: (128,)}, _BY_ROWS),
     *tiles(MXFP4, STAGED_16, {128: (128,), 256: (128,)}, _BY_ROWS),
     *tiles(MXFP4, STAGED_32, {128: (128,)}, _BY_ROWS),
-    *tiles(MXFP4, GATED, {128: (256,)}, _BY_ROWS),
+    *tiles(MXFP4, GATED, {128: (256,), 256: (128,)}, _BY_ROWS),
     *tiles(MXFP4, UNGATED, {128: (128,)}, _BY_ROWS),
     *tiles(BF16, STAGED_16, {64: (128,), 128: (256,), 256: (128,)}, _BY_ROWS),
     *tiles(BF16_NN, STAGED_16, {64: (128,), 128: (256,)}, _BY_ROWS),
@@ -43,7 +43,9 @@ SWAP_AB = tuple(
         (FP8, UNGATED, 64, 128),
         (MXFP4, STAGED_16, 64, 128),
         (MXFP4, STAGED_16, 64, 256),
+        (MXFP4, STAGED_16, 112, 256),
         (MXFP4, GATED, 56, 256),
+        (MXFP4, GATED, 112, 256),
         (MXFP4, UNGATED, 64, 128),
     )
 )
@@ -57,7 +59,7 @@ K_GROUPED = (
 
 # A group that expects no more rows than these will usually fit one tile: of 64 rows, and of 128.
 _SHORT_TILE_ROWS, ONE_TILE_ROWS = 48, 100
-_SHORT_K_BLOCKS, _LONG_K_BLOCKS = 4, 32
+_SHORT_K_BLOCKS, _MIDDLE_K_BLOCKS, _LONG_K_BLOCKS = 4, 16, 32
 _STREAMING_OUTPUT_BYTES = 12 << 20  # A larger output would crowd evict-first weights out of L2 before their use.
 
 
@@ -67,7 +69,7 @@ def suitable(configs: Sequence[Config], problem: Problem) -> list[Config]:
 
 def m_grouped_tactic(config: GemmConfig, sms: int, multicast: bool, stream_b: bool) -> Tactic:
     """A tile's rows come in at most four boxes, of which the dead ones stay out."""
-    cluster, stages = ClusterShape(n=1 + multicast), config.max_stages
+    cluster, stages = ClusterShape(n=1 + (multicast or config.is_paired)), config.max_stages
     box_rows = config.rows // 4 if config.rows <= 128 else params.WGMMA_M
     shared_bytes = config.fixed_bytes + stages * config.stage_bytes
     return Tactic(config, sms - sms % cluster.size, stages, shared_bytes, box_rows, cluster, 1024, stream_b)
@@ -85,11 +87,25 @@ def choose_m_grouped(problem: Problem, signal_columns: int = 0) -> Tactic:
     if problem.may_gather and not signal_columns and problem.m <= _most_swap_ab_rows(problem):
         return _few_rows(problem)
     options = [config for config in suitable(M_GROUPED, problem) if signal_columns in (0, config.columns)]
+    options = [config for config in options if problem.may_multicast or not config.is_paired]
     rows, few_tiles = _tile_rows(problem), _has_few_tiles(problem)
     config = min(options, key=lambda config: (abs(config.rows - rows), config.columns * (1 if few_tiles else -1)))
+    claims = _claims_tiles(problem)
     multicast = config.rows > 64 and problem.may_multicast and ceil_div(problem.n, config.columns) % 2 == 0
     stream_b = problem.m <= config.rows and 2 * problem.batches * problem.m * problem.n <= _STREAMING_OUTPUT_BYTES
-    return m_grouped_tactic(config, problem.sms, multicast, stream_b)
+    return m_grouped_tactic(config, problem.sms, multicast and not claims, stream_b)._replace(claims_tiles=claims)
+
+
+def _claims_tiles(problem: Problem) -> bool:
+    """Groups of a few tiles make those unequal. Unless they are claimed, the ones that share weights drift apart.
+
+    Only a long K hides each claim, and the reading of row ids that follows it.
+    """
+    if problem.formats != FP8 or problem.m <= ONE_TILE_ROWS or _has_few_tiles(problem):
+        return False
+    if problem.k_blocks >= _LONG_K_BLOCKS:
+        return problem.m <= 640
+    return problem.k_blocks >= _MIDDLE_K_BLOCKS and problem.m <= 320 and not problem.has_row_ids
 
 
 def _has_few_tiles(problem: Problem) -> bool:
@@ -102,15 +118,18 @@ def _most_swap_ab_rows(problem: Problem) -> int:
         # In a wave or two, the standard kernel's narrower tiles fill the SMs better.
         few_tiles = problem.is_linear and _has_few_tiles(problem)
         return 40 if problem.formats == FP8 and not few_tiles else 0
-    if not problem.is_linear:
+    if problem.epilogue == UNGATED:
         return _SHORT_TILE_ROWS
-    return 96 if problem.k_blocks > _SHORT_K_BLOCKS else 160
+    return 96 if problem.k_blocks > _SHORT_K_BLOCKS or not problem.is_linear else 160
 
 
 def _few_rows(problem: Problem) -> Tactic:
     options = suitable(SWAP_AB, problem._replace(epilogue=epilogues.SWAP_AB[problem.epilogue]))
     few_tiles = problem.batches * ceil_div(problem.n, 128) <= problem.sms
-    config = min(options, key=lambda config: config.columns * (1 if few_tiles else -1))
+    tall = problem.m > _SHORT_TILE_ROWS and (problem.k_blocks >= _MIDDLE_K_BLOCKS or not problem.is_linear)
+    config = min(
+        options, key=lambda config: (config.columns * (1 if few_tiles else -1), config.rows * (-1 if tall else 1))
+    )
     # An SM expands MXFP4 little faster than its share of memory delivers it, so a short last wave would be slow.
     even_waves = problem.formats.packed and problem.k_blocks >= _LONG_K_BLOCKS
     return m_grouped_tactic(config, problem.sms, False, problem.m <= config.rows)._replace(even_waves=even_waves)
@@ -121,12 +140,10 @@ def _tile_rows(problem: Problem) -> int:
     if problem.m <= ONE_TILE_ROWS:
         return 64 if problem.m <= _SHORT_TILE_ROWS else 128
     if problem.formats.packed:
-        return 256 if problem.k_blocks > _SHORT_K_BLOCKS else 128
+        return 256 if problem.k_blocks > _SHORT_K_BLOCKS and (problem.is_linear or problem.m > 160) else 128
     if not problem.formats.scaled:
         return 256 if problem.m <= 320 else 128
-    # With a long K, the tiles of one group drift so far apart that each reads the weights from memory.
-    least, most = (ONE_TILE_ROWS, 320) if problem.k_blocks >= _LONG_K_BLOCKS else (150, 224)
-    return 256 if least < problem.m <= most else 192
+    return 256 if 150 < problem.m <= 224 and not _claims_tiles(problem) else 192
 
 
 def choose_k_grouped(problem: Problem) -> Tactic:

@@ -33,6 +33,7 @@ class GemmConfig(ABC):
     scheduler: schedulers.Scheduler = schedulers.DENSE
     row_loader: loaders.ScaleLoader | None = None  # Brings `a` and all scales, in place of the usual loaders.
     name: str = ""
+    k_segments: int = 1  # See `Problem.k_segments`.
 
     header: ClassVar[str]
     template: ClassVar[str]
@@ -82,6 +83,11 @@ class GemmConfig(ABC):
     def expander(self) -> loaders.Expander:
         return loaders.MXFP4_EXPANDER if self.formats.packed and not self.swap_ab else loaders.NO_EXPANDER
 
+    @property
+    def is_paired(self) -> bool:
+        """Whether it must run in pairs along N, since a tile has only half of a block of the output's scales."""
+        return self.epilogue == epilogues.GATED and self.columns < 2 * params.BLOCK
+
     @cached_property
     def stage_bytes(self) -> int:
         return self.loader.stage_bytes(self)
@@ -126,6 +132,7 @@ class GemmConfig(ABC):
         headers = [self.header, *(part.header for part in plugins.values())]
         headers += ["mainloops/mxfp4_weights.cuh"] * (self.formats.packed and self.swap_ab)
         kind = f"{self.scheduler.name}{'_swap_ab' * self.swap_ab}{self.formats.suffix}{self.scale_loader.suffix}"
+        kind += "_segmented" * (self.k_segments > 1)
         return KernelSpec(
             name=self.name or f"{self.formats.a.name}_gemm_{kind}_{self.rows}x{self.columns}_{self.epilogue.name}",
             headers=tuple(dict.fromkeys(f"deep_gemm/{header}" for header in headers)),

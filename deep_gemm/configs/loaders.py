@@ -5,11 +5,21 @@ from __future__ import annotations
 from math import gcd
 from typing import TYPE_CHECKING, ClassVar
 
+from deep_gemm.configs import schedulers
 from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.formats import Mxfp4
 from deep_gemm.configs.gemm import Gemm, KGroups, Operand, Routes, RowGroups, batches
 from deep_gemm.configs.launch import Size, TensorMap, Values, times, under
-from deep_gemm.configs.params import MATRIX, SCALES, WGMMA_M, bias_values, byte_strides, matrix_values, scales_values
+from deep_gemm.configs.params import (
+    BLOCK,
+    MATRIX,
+    SCALES,
+    WGMMA_M,
+    bias_values,
+    byte_strides,
+    matrix_values,
+    scales_values,
+)
 from deep_gemm.configs.plugin import Plugin
 from deep_gemm.jit.layout import INT32, INT64, POINTER, TENSOR_MAP, Struct
 
@@ -41,7 +51,7 @@ class Tma(Plugin):
         maps = gemm.groups.maps if isinstance(gemm.groups, KGroups) else None
         return {
             **self.maps(gemm, tactic),
-            **({"tail": _tensor_map(gemm.a, tactic.tail_box_rows, 256)} if tactic.tail_box_rows else {}),
+            **({"tail": _tensor_map(gemm.a, tactic.tail_box_rows, False)} if tactic.tail_box_rows else {}),
             "l2_prefetch.b": b.data.address,
             "l2_prefetch.row_stride": row_stride,
             "l2_prefetch.batch_stride": batch_stride,
@@ -58,20 +68,26 @@ class Tma(Plugin):
 
     def maps(self, gemm: Gemm, tactic: Tactic) -> Values:
         # Fetching 128 bytes at a time is faster on cold weights, but gains the finer recipes nothing.
-        b = _tensor_map(gemm.b, tactic.box_columns, 128 if gemm.b.format.block_rows in (0, 128) else 256)
+        swap_ab = tactic.config.swap_ab
+        b = _tensor_map(
+            gemm.b, tactic.box_columns, swap_ab, 128 if swap_ab or gemm.b.format.block_rows in (0, 128) else 256
+        )
         if gemm.formats.packed:
             b = _packed_map(gemm, tactic.config)
         elif tactic.config.epilogue.gated:
             b = _gates_beside_ups(b, gemm.n)
         maps = {"b": b}
         return (
-            maps if tactic.config.scale_loader.loads_rows else {**maps, "a": _tensor_map(gemm.a, tactic.box_rows, 256)}
+            maps
+            if tactic.config.scale_loader.loads_rows
+            else {**maps, "a": _tensor_map(gemm.a, tactic.box_rows, swap_ab)}
         )
 
 
-def _tensor_map(x: Operand, box_rows: int, l2_promotion: int) -> TensorMap:
+def _tensor_map(x: Operand, box_rows: int, swap_ab: bool, l2_promotion: int = 256) -> TensorMap:
     """It counts bytes along its first dimension, whatever the dtype."""
-    (rows, k), (batch, row, column), width = x.data.shape[-2:], byte_strides(x.data), x.format.row_bytes
+    (rows, k), (batch, row, column) = x.data.shape[-2:], byte_strides(x.data)
+    width = BLOCK if swap_ab else x.format.row_bytes  # See `kBoxBlocks`.
     inner, outer, pitch = (rows, k, column) if x.format.transposed else (k, rows, row)
     sizes = times(inner, x.data.itemsize), outer, batches(x.data)
     box = width, WGMMA_M if x.format.transposed else box_rows, 1
@@ -178,7 +194,8 @@ class Casting(ScaleLoader):
         return 4
 
     def shared_bytes(self, config: GemmConfig, stages: int) -> int:
-        return (8 * (config.rows + config.columns) + 16) * stages
+        values, sums = config.rows + config.columns, config.scheduler == schedulers.ROUTED_ALONG_K
+        return (8 * values + 16 + (4 * values if sums else 16)) * stages
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         assert isinstance(gemm.groups, Routes)

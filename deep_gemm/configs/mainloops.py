@@ -33,6 +33,9 @@ class Overlapped(Promoting):
 class Bf16Loop(Plugin):
     header, template = "mainloops/bf16.cuh", "Bf16Loop"
 
+    def arguments(self, config: GemmConfig) -> tuple[int, ...]:
+        return (config.k_segments,)
+
 
 class SwapAbLoop(Plugin):
     header, template = "mainloops/swap_ab.cuh", "SwapAbLoop"

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from deep_gemm.configs import epilogues
 from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.formats import FP8, MXFP4, Formats
-from deep_gemm.configs.gemm import Gemm, KGroups, LinearOutput, batches
+from deep_gemm.configs.formats import BF16, FP8, Formats
+from deep_gemm.configs.gemm import Gemm, KGroups, LinearOutput, RowGroups, Store, batches
 from deep_gemm.configs.launch import Arg, Limits
-from deep_gemm.configs.params import WGMMA_M
+from deep_gemm.configs.params import BLOCK, WGMMA_M, LayoutKind
+
+NARROW_SEGMENTS = 4
 
 
 class Problem(NamedTuple):
@@ -22,6 +24,7 @@ class Problem(NamedTuple):
     limits: Limits = Limits()
     column_multiple: int = 16  # Of a tile's width.
     may_gather: bool = True  # Whether `GatherLoader` can read `a`.
+    has_row_ids: bool = False
 
     @classmethod
     def of(cls, gemm: Gemm, m: int, limits: Limits) -> Problem:
@@ -32,7 +35,12 @@ class Problem(NamedTuple):
             gemm.a.scales is not None and gemm.a.scales.dtype == "float32" and (isinstance(pitch, Arg) or pitch < 2**31)
         )
         epilogue = epilogues.for_output(gemm.output)
-        return cls(m, gemm.n, gemm.k, count, gemm.formats, epilogue, limits, 64 if has_gaps else 16, may_gather)
+        if isinstance(gemm.output, LinearOutput) and gemm.output.store == Store.TMA_STORE_SUM and gemm.groups is None:
+            epilogue = epilogues.STAGED_16_SUM
+        has_ids = isinstance(gemm.groups, RowGroups) and gemm.groups.layout.kind == LayoutKind.ROW_IDS
+        return cls(
+            m, gemm.n, gemm.k, count, gemm.formats, epilogue, limits, 64 if has_gaps else 16, may_gather, has_ids
+        )
 
     @property
     def sms(self) -> int:
@@ -47,9 +55,24 @@ class Problem(NamedTuple):
         return isinstance(self.epilogue, epilogues.Linear)
 
     @property
-    def may_split_k(self) -> bool:
-        """A split makes a row's bits depend on M, which those of BF16 never may."""
-        return self.formats in (FP8, MXFP4) and not self.limits.batch_invariant
+    def k_segments(self) -> int:
+        """The parts in which every dense kernel sums K. A narrow BF16 weight needs several to keep the SMs busy.
+
+        The order of `a` may not count, since some of its rows may be read in place where others are copied.
+        """
+        is_narrow = self.formats.b == BF16.b and self.batches == 1 and self.n <= 768 and self.k >= 2048
+        return NARROW_SEGMENTS if is_narrow else 1
+
+    @property
+    def k_splits(self) -> list[int]:
+        """How many CTAs may share a tile. A choice makes a row's bits depend on M, as those of BF16 never do."""
+        if not self.formats.scaled or self.limits.batch_invariant:
+            return [self.k_segments] if self.k_segments <= self.limits.max_cluster else []
+        return [
+            count
+            for count in (1, 2, 3, 4, 5, 6, 8)
+            if count <= min(max(ceil_div(self.k, BLOCK) // 2, 1), self.limits.max_cluster)
+        ]
 
     @property
     def may_multicast(self) -> bool:

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, ClassVar
 
+from deep_gemm.configs import group_maps
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.gemm import Choices, Gemm, KGroups, Routes, RowGroups, batches
-from deep_gemm.configs.launch import Values, under
+from deep_gemm.configs.launch import Arg, Launch, Scratch, Step, Values, under
 from deep_gemm.configs.params import GROUP_LAYOUT, SCALES, scales_values
 from deep_gemm.configs.plugin import Plugin
 from deep_gemm.jit.layout import INT32, INT64, POINTER, Struct
+from deep_gemm.jit.spec import KernelSpec
 
 if TYPE_CHECKING:
     from deep_gemm.configs.kernel import GemmConfig
     from deep_gemm.configs.tactic import Tactic
+
+ZERO_COUNTER = KernelSpec(
+    name="zero_counter",
+    headers=("deep_gemm/schedulers/zero_counter.cuh",),
+    template="ZeroCounter",
+    config=(),
+    params=Struct.of(counter=POINTER),
+    threads=32,
+)
+_COUNTER = Arg("tile_counter")
 
 CHOICES = Struct.of(
     ids=POINTER,
@@ -45,6 +57,10 @@ class Scheduler(Plugin):
     def grid(self, gemm: Gemm, tactic: Tactic) -> tuple[int, ...]:
         return (tactic.ctas,)
 
+    def steps_before(self, gemm: Gemm, tactic: Tactic) -> list[Step]:
+        """Those that prepare what it reads."""
+        return []
+
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         return {"raster_group": ceil_div(tactic.raster_rows, tactic.config.rows * tactic.cluster.m)}
 
@@ -75,10 +91,17 @@ class MGrouped(Scheduler):
         even_waves=INT32,
     )
 
+    def steps_before(self, gemm: Gemm, tactic: Tactic) -> list[Step]:
+        assert isinstance(gemm.groups, RowGroups)
+        if not tactic.claims_tiles or gemm.groups.claimed:
+            return []
+        return [Scratch(_COUNTER.name, 4), Launch(ZERO_COUNTER, {"counter": _COUNTER}, (1,))]
+
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         assert isinstance(gemm.groups, RowGroups)
         layout = under("layout", gemm.groups.layout._asdict())
-        claimed = {"claimed": gemm.groups.claimed} if gemm.groups.claimed and tactic.claims_tiles else {}
+        assert tactic.cluster.size == 1 or not tactic.claims_tiles
+        claimed = {"claimed": gemm.groups.claimed or _COUNTER} if tactic.claims_tiles else {}
         return {
             **super().values(gemm, tactic),
             **layout,
@@ -92,6 +115,13 @@ class MGrouped(Scheduler):
 class KGrouped(Scheduler):
     name, header, template = "k_grouped", "schedulers/k_grouped.cuh", "KGroupedScheduler"
     params = Struct.of(layout=GROUP_LAYOUT, block_k=INT32, raster_group=INT32, size_multiple=INT32)
+
+    def steps_before(self, gemm: Gemm, tactic: Tactic) -> list[Step]:
+        groups = gemm.groups
+        assert isinstance(groups, KGroups)
+        if not groups.maps:
+            return []
+        return [group_maps.launch(gemm, groups.layout, groups.maps, tactic.config.loader.maps(gemm, tactic))]
 
     def values(self, gemm: Gemm, tactic: Tactic) -> Values:
         assert isinstance(gemm.groups, KGroups)

@@ -79,6 +79,11 @@ def tiles(
     epilogue: Epilogue,
     widths: dict[int, tuple[int, ...]],
     scheduler: schedulers.Scheduler = schedulers.DENSE,
+    k_segments: int = 1,
 ) -> list[StandardConfig]:
     """A family of kernels: `widths` lists the columns for each number of rows."""
-    return [StandardConfig(rows, columns, formats, epilogue, scheduler) for rows in widths for columns in widths[rows]]
+    return [
+        StandardConfig(rows, columns, formats, epilogue, scheduler, k_segments=k_segments)
+        for rows in widths
+        for columns in widths[rows]
+    ]

@@ -17,7 +17,7 @@ class SwapAbConfig(GemmConfig):
 
     @cached_property
     def warpgroups(self) -> int:
-        return min(self.columns // WGMMA_M, 4 if self.formats.packed else 2)
+        return min(self.columns // WGMMA_M, 4 if self.formats.packed and self.rows <= WGMMA_M else 2)
 
     @cached_property
     def teams(self) -> int:
@@ -32,11 +32,14 @@ class SwapAbConfig(GemmConfig):
     def stage_blocks(self) -> int:
         """Two halve the barrier traffic, where registers and shared memory allow."""
         if self.scheduler == schedulers.M_GROUPED:
-            return 2 if self.formats.packed or self.columns < 256 else 1
-        return 2 if self.rows * self.columns <= 32 * WGMMA_M or (self.formats.packed and self.rows <= 48) else 1
+            return 2 if self.steps == 1 else 1
+        small = self.rows * self.columns <= 32 * WGMMA_M or (self.formats.packed and self.rows <= 48)
+        return (2 if small else 1) * params.BLOCK // self.formats.a.row_bytes
 
     @cached_property
     def max_stages(self) -> int:
+        if isinstance(self.row_loader, loaders.Casting):  # Each stage's scales take room, used or not.
+            return min(self.stages_that_fit, 12)
         return self.stages_that_fit if self.row_loader else params.MAX_STAGES
 
     @cached_property
@@ -54,7 +57,9 @@ class SwapAbConfig(GemmConfig):
     def constants(self) -> dict[str, int | str]:
         shape = f"SwapAbShape<{self.warpgroups}, {self.steps}, {self.rows}, {self.stage_blocks}, {self.teams}>"
         paired = 16 // self.warpgroups if self.ctas_per_sm > 1 else 24
-        return {"Shape": shape, "kMinBlocks": self.ctas_per_sm, "kPairedRows": paired}
+        math, producer = (112, 32) if self.warpgroups == 4 else (232, 40) if self.rows > WGMMA_M else (0, 0)
+        registers = {"kMathRegisters": math, "kProducerRegisters": producer}
+        return {"Shape": shape, "kMinBlocks": self.ctas_per_sm, "kPairedRows": paired, **registers}
 
     @property
     def scale_loader(self) -> loaders.ScaleLoader:
@@ -66,8 +71,14 @@ class SwapAbConfig(GemmConfig):
 
     def blocks_per_split(self, k_blocks: int, splits: int) -> int:
         """The most blocks of K that one CTA multiplies."""
-        return ceil_div(ceil_div(k_blocks, self.stage_blocks), splits) * self.stage_blocks
+        unit = self.stage_blocks if self.formats.scaled else 2
+        return ceil_div(ceil_div(k_blocks, unit), splits) * unit
 
     def resident_bytes(self, k_blocks: int, splits: int) -> int:
         """The scales that follow the stages."""
-        return 4 * self.rows * self.blocks_per_split(k_blocks, splits) * (self.scale_loader == loaders.RESIDENT_SCALES)
+        return (
+            4
+            * (self.rows + 2)
+            * self.blocks_per_split(k_blocks, splits)
+            * (self.scale_loader == loaders.RESIDENT_SCALES)
+        )

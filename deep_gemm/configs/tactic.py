@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from deep_gemm.configs import group_maps, params, schedulers
+from deep_gemm.configs import params, schedulers
 from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.gemm import Gemm, KGroups
 from deep_gemm.configs.kernel import GemmConfig
-from deep_gemm.configs.launch import Launch, Size, under
+from deep_gemm.configs.launch import Launch, Size, Step, under
 from deep_gemm.configs.params import WGMMA_M
 from deep_gemm.configs.problem import Problem
 from deep_gemm.configs.standard import StandardConfig
@@ -57,7 +57,7 @@ class Tactic(NamedTuple):
         b = self.config.formats.b
         return 0 if b.transposed else max(round(_PREFETCHED_BYTES / (self.ctas * self.config.columns * b.row_bytes)), 1)
 
-    def launches(self, gemm: Gemm) -> list[Launch]:
+    def launches(self, gemm: Gemm) -> list[Step]:
         """They serve any M that the grid covers."""
         config, k_groups = self.config, gemm.groups if isinstance(gemm.groups, KGroups) else None
         k_blocks = k_groups.k_blocks if k_groups else ceil_div(gemm.k, gemm.a.format.block_k)
@@ -71,9 +71,7 @@ class Tactic(NamedTuple):
             **under("epilogue", config.epilogue.values(gemm, self)),
         }
         launch = Launch(config.spec, values, config.scheduler.grid(gemm, self), self.shared_bytes, self.cluster.size)
-        if k_groups and k_groups.maps:
-            return [group_maps.launch(gemm, k_groups.layout, k_groups.maps, config.loader.maps(gemm, self)), launch]
-        return [launch]
+        return [*config.scheduler.steps_before(gemm, self), launch]
 
     def __str__(self) -> str:
         cluster = "x".join(map(str, self.cluster))

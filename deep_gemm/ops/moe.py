@@ -10,11 +10,11 @@ from torch import Tensor
 
 from deep_gemm.activation import Activation
 from deep_gemm.configs import catalog, experts
-from deep_gemm.configs.experts.layer import Layer
+from deep_gemm.configs.experts.layer import OWN_PLANS, Layer
 from deep_gemm.configs.experts.sorted_pairs import MAX_TOP_K
 from deep_gemm.configs.gemm import Choices
-from deep_gemm.configs.launch import Launch, Limits, Step
-from deep_gemm.jit import KernelSpec, environment
+from deep_gemm.configs.launch import Step
+from deep_gemm.jit import environment
 from deep_gemm.ops import activations, arguments, expert_weights
 from deep_gemm.ops.activations import SIZE_MULTIPLE
 from deep_gemm.ops.call import Call, most_rows
@@ -28,7 +28,6 @@ from deep_gemm.reference import moe as reference
 MAX_WIDTH = 2**20  # Of hidden and of inner.
 
 _OP = "fp8_moe"
-_OWN_PLANS = 4  # Up to here every token adds so much work that each count has its own plan.
 
 
 def fp8_moe(
@@ -84,7 +83,7 @@ def fp8_moe(
 
 def most_tokens(tokens: int) -> int:
     """The top of the range of token counts that shares a plan with this one."""
-    return tokens if tokens <= _OWN_PLANS else most_rows(tokens)
+    return tokens if tokens <= OWN_PLANS else most_rows(tokens)
 
 
 @operation(
@@ -169,18 +168,10 @@ def _steps(call: Call, count: int) -> list[Step]:
     )
     (first_gemm, second_gemm), steps = experts.plan(layer, limits)
     environment.report("DG_PRINT_CONFIGS", f"up to {layer.max_tokens} tokens: {first_gemm}; then {second_gemm}")
-    planning.warm_up(_specs(steps), lambda: _specs_for_any_tokens(layer, limits))
+    planning.warm_up(
+        catalog.specs_of(steps), lambda: catalog.specs_for_any_tokens(layer, limits, planning.WARM_UP_ROWS)
+    )
     return [*copy_gate_up, *copy_down, *steps]
-
-
-def _specs(steps: list[Step]) -> list[KernelSpec]:
-    return [step.spec for step in steps if isinstance(step, Launch)]
-
-
-def _specs_for_any_tokens(layer: Layer, limits: Limits) -> list[KernelSpec]:
-    counts = layer.max_tokens, *range(1, _OWN_PLANS + 1), *catalog.buckets(planning.WARM_UP_ROWS)
-    plans = (experts.plan(layer._replace(max_tokens=count), limits)[1] for count in counts)
-    return list(dict.fromkeys(spec for steps in plans for spec in _specs(steps)))
 
 
 def _check_sizes(call: Call, x: Tensor, gated: bool) -> int:

@@ -42,8 +42,8 @@ def prepare(codes: Tensor, scales: Tensor, units: Tensor, row_scales: Tensor) ->
     times, moved = (distance[far] - SPAN).clamp(max=len(_HALVED) - 1), values[far]
     values[far] = values.new_tensor(_HALVED)[times[:, None].long(), (moved & 7).long()] | (moved & _SIGN)
 
-    # From (unit, row, block, step, half, lane, j) to (unit, block, row, lane, step, half, j).
-    words = values.reshape(unit_rows, 8, blocks, 4, 2, 4, 4).permute(0, 2, 1, 5, 3, 4, 6)
+    # From (unit, row, block, group, half, word, j) to (unit, block, group, row, word, half, j).
+    words = values.reshape(unit_rows, 8, blocks, 4, 2, 4, 4).permute(0, 2, 3, 1, 5, 4, 6)
     signs = words.flip(-2).mT
     units[..., :_CODE_BYTES] = pack_nibbles((words.flatten(2) & 7) | (signs.flatten(2) & _SIGN))
     relative = 8 * (SPAN + 1 - distance.clamp(max=SPAN))
@@ -99,8 +99,8 @@ def _exponents(scales: Tensor) -> Tensor:
 def _unpack(units: Tensor, n: int, k: int) -> tuple[Tensor, Tensor]:
     """Codes `[N, K / 32, 32]`, and how far each group's exponent is below its row's top one."""
     unit_rows, blocks, _ = units.shape
-    nibbles = unpack_nibbles(units[..., :_CODE_BYTES]).unflatten(2, (8, 4, 4, 8))
+    nibbles = unpack_nibbles(units[..., :_CODE_BYTES]).unflatten(2, (4, 8, 4, 8))
     words = (nibbles & 7).unflatten(-1, (2, 4)) | (nibbles & _SIGN).unflatten(-1, (4, 2)).mT.flip(-2)
-    values = words.permute(0, 2, 1, 4, 5, 3, 6).reshape(8 * unit_rows, 4 * blocks, GROUP)
+    values = words.permute(0, 3, 1, 2, 5, 4, 6).reshape(8 * unit_rows, 4 * blocks, GROUP)
     relative = units[..., _CODE_BYTES:].unflatten(2, (8, 4)).transpose(1, 2).reshape(8 * unit_rows, 4 * blocks)
     return values[:n, : k // GROUP], SPAN + 1 - relative[:n, : k // GROUP].int() // 8

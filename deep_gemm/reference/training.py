@@ -39,9 +39,7 @@ def combine(outputs: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
     return y.to(outputs.dtype)
 
 
-def gather(
-    x: Tensor, blocks: Tensor, sources: Tensor | None, factors: Tensor | None
-) -> tuple[Tensor, ...]:
+def gather(x: Tensor, blocks: Tensor, sources: Tensor | None, factors: Tensor | None) -> tuple[Tensor, ...]:
     x = x if sources is None else x[sources.clamp(0, len(x) - 1)]
     weighted = x if factors is None else (x * factors[:, None]).bfloat16()
     return *_by_rows(x), *_by_columns(weighted, blocks)

@@ -8,6 +8,8 @@ from deep_gemm.configs.arithmetic import align
 from deep_gemm.configs.gemm import Activation, Choices, Operand, fixed
 from deep_gemm.configs.launch import Arg, Scratch, View
 
+OWN_PLANS = 4  # Up to here every token adds so much work that each count has its own plan.
+
 
 class Layer(NamedTuple):
     """`x` and `out` are `[tokens, hidden]`, with rows at multiples of 16 bytes. The token count comes at launch."""

@@ -42,7 +42,7 @@ DISPATCH = KernelSpec(
         x=MATRIX,
         data=POINTER,
         scales=SCALES,
-        **dict.fromkeys(("rows", "sources", "ends", "claimed", "weights"), POINTER),
+        **dict.fromkeys(("rows", "sources", "ends", "first_claimed", "second_claimed", "weights"), POINTER),
         early_lines=INT32,
         late_lines=INT32,
         hidden=INT32,
@@ -79,7 +79,7 @@ def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
         gathering = grouped.suitable(grouped.GATHERING, up)
         config = gathering[0] if gathers and gathering else first.config
         first = grouped.m_grouped_tactic(config, limits.sms, False, first.stream_b)
-        first = first._replace(claims_tiles=up.m > grouped.ONE_TILE_ROWS)
+        first = first._replace(claims_tiles=up.m > grouped.ONE_TILE_ROWS and not config.is_paired)
     return first, second
 
 
@@ -102,7 +102,7 @@ def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[S
     rows, ends = scratch.new("rows", "int32", pairs), scratch.new("ends", "int32", experts)
     sources = scratch.new("sources", "int32", pairs).address if gathers else None
 
-    claimed = scratch.new("claimed", "int32", 1).address
+    claimed = [scratch.new(f"claimed_by_{name}", "int32", 1).address for name in ("first", "second")]
     dispatch = {
         **under("choices", choices_values(layer.choices)),
         **under("x", matrix_values(layer.x)),
@@ -111,7 +111,8 @@ def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[S
         "data": tokens.data.address,
         "rows": rows.address,
         "ends": ends.address,
-        "claimed": claimed,
+        "first_claimed": claimed[0],
+        "second_claimed": claimed[1],
         **_prefetch(layer, first),
         "hidden": layer.hidden,
         "weighs_rows": layer.weights_on_input,
@@ -125,14 +126,14 @@ def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[S
         *scratch,
         Launch(DISPATCH, dispatch, (min(layer.max_tokens, limits.sms),)),  # Every CTA reads all the ids.
         *_first_launches(
-            Gemm(tokens, layer.gate_up, activated), RowGroups(layout, False, sources, claimed), first, limits
+            Gemm(tokens, layer.gate_up, activated), RowGroups(layout, False, sources, claimed[0]), first, limits
         ),
-        *second.launches(Gemm(inner, layer.down, down, RowGroups(layout), starts_early=True)),
+        *second.launches(Gemm(inner, layer.down, down, RowGroups(layout, claimed=claimed[1]), starts_early=True)),
         combine(outputs, rows.address, weights, layer.out, layer.top_k, layer.max_tokens, local_pairs, limits),
     ]
 
 
-def _first_launches(gemm: Gemm, groups: RowGroups, first: Tactic, limits: Limits) -> list[Launch]:
+def _first_launches(gemm: Gemm, groups: RowGroups, first: Tactic, limits: Limits) -> list[Step]:
     """A standard tile expands all its MXFP4 weights however few rows it has, so short ones go to the swap-AB kernel."""
     if first.config.swap_ab or not gemm.formats.packed:
         return first.launches(gemm._replace(groups=groups))

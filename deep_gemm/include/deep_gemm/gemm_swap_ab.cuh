@@ -26,7 +26,8 @@ struct SwapAbGemm {
     static constexpr int kMathWarps = Shape::kTeams * Shape::kMathWarps;
     static constexpr int kThreads = 32 * (kMathWarps + 1 + kHasQueue + ScaleLoader::kWarps);
     static constexpr int kMinBlocks = Config::kMinBlocks, kSharedBytes = sizeof(Shared);
-    static constexpr bool kIsCrowded = kThreads == 640;  // Then the producers give registers to the math warps.
+    // Unless these are 0, the producers give registers to the math warps.
+    static constexpr int kProducerRegisters = Config::kProducerRegisters, kMathRegisters = Config::kMathRegisters;
     static_assert(kHasQueue || (ScaleLoader::kWarps == 0 && Shape::kTeams == 1));
 
     DG_DEVICE static void run(const Params& params) {
@@ -44,12 +45,13 @@ struct SwapAbGemm {
         publish_barriers(in_cluster);
 
         if (role < 0) {
-            if constexpr (kIsCrowded) cutlass::arch::warpgroup_reg_alloc<112>();
+            if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
+            ScaleLoader::fetch(params, shared, only);
             if (in_cluster) cute::cluster_wait();
             const int team = Shape::kTeams > 1 && warp >= Shape::kMathWarps;
             consume(params, shared, only, team, warp - team * Shape::kMathWarps);
         } else {
-            if constexpr (kIsCrowded) cutlass::arch::warpgroup_reg_dealloc<32>();
+            if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
             produce(params, shared, only, role);
             __syncwarp();
             if (in_cluster) cute::cluster_wait();  // Late, since these warps touch no peer.
@@ -93,7 +95,8 @@ private:
             for (auto& total : totals) total = {};
         };
         for_each_tile(shared, only, [&](const Tile& tile) {
-            if (team == 0) ScaleLoader::prepare(params, shared, tile, totals);
+            if (team == 0) epilogue.begin(tile);
+            ScaleLoader::await(params, shared, tile);
             loop.run(tile, totals);
             if constexpr (!Scheduler::kSumsTiles) store(tile);
         });

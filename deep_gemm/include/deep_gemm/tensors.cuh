@@ -103,10 +103,15 @@ struct Matrix {
         return values;
     }
 
-    DG_DEVICE float element(int batch, int row, int column) const {
+    // An element, in two steps: a thread may have work to do in between.
+    DG_DEVICE uint32_t bits(int batch, int row, int column) const {
         const uint8_t* from = at(batch, row, column);
-        return dtype == Dtype::kFloat32 ? *reinterpret_cast<const float*>(from)
-                                        : widen(dtype, *reinterpret_cast<const uint16_t*>(from));
+        return dtype == Dtype::kFloat32 ? *reinterpret_cast<const uint32_t*>(from)
+                                        : *reinterpret_cast<const uint16_t*>(from);
+    }
+
+    DG_DEVICE float value(uint32_t bits) const {
+        return dtype == Dtype::kFloat32 ? __uint_as_float(bits) : widen(dtype, bits);
     }
 
     DG_DEVICE void store(int batch, int row, int column, int columns, float4 x) const {

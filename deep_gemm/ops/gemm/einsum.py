@@ -13,7 +13,7 @@ from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.dense import BATCH_SUM
 from deep_gemm.configs.formats import BF16
 from deep_gemm.configs.gemm import Gemm, HeadGaps, LinearOutput, Operand
-from deep_gemm.configs.launch import Arg, Launch
+from deep_gemm.configs.launch import Arg, Step
 from deep_gemm.configs.problem import Problem
 from deep_gemm.errors import InputError
 from deep_gemm.ops import arguments
@@ -119,7 +119,7 @@ def _sum_over_batch(call: Call, a: Tensor, b: Tensor, d: Tensor, c: Tensor | Non
         x = x.reshape(runs, per_run, *x.shape[1:]).transpose(1, 2).flatten(2)
         return x if fits_tma(x) else aligned_copy(x)
 
-    def steps() -> list[Launch]:
+    def steps() -> list[Step]:
         output = LinearOutput(view_of("d", products), planning.store_for(products, None), alpha=Arg("alpha"))
         gemm = Gemm(Operand(BF16.a, view_of("a", a)), Operand(BF16.b, view_of("b", b)), output)
         problem = Problem.of(gemm, m, call.limits)

@@ -71,7 +71,9 @@ def store_for(d: Tensor, c: Tensor | None) -> Store:
         return Store.BY_THREADS
     if c is None:
         return Store.TMA_STORE
-    return Store.TMA_ADD if d.dtype == torch.float32 and c.data_ptr() == d.data_ptr() else Store.BY_THREADS
+    if d.itemsize == 2:
+        return Store.TMA_STORE_SUM if c.dtype == d.dtype and fits_tma(c) else Store.BY_THREADS
+    return Store.TMA_ADD if c.data_ptr() == d.data_ptr() else Store.BY_THREADS
 
 
 def choose_dense(gemm: Gemm, most_rows: int, limits: Limits) -> Tactic:

@@ -21,8 +21,8 @@ struct ActivationBase : EpilogueDefaults {
 
     using Params = ActivationParams;
 
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, int blocks_left) {
-        params.terms.prefetch<Config, kGated>(tile, blocks_left);
+    DG_DEVICE static void prefetch(const Params& params, const Tile& tile) {
+        params.terms.prefetch<Config, kGated>(tile);
     }
 
 protected:
@@ -43,7 +43,7 @@ protected:
     }
 
     DG_DEVICE static void store_scale(const Params& params, const Tile& tile, int row, float scale) {
-        params.scales.write(tile.d_batch, tile.row + row, tile.column / Config::Shape::kColumns, scale);
+        params.scales.write(tile.d_batch, tile.row + row, tile.column / (kBlockK * kColumnsPerResult), scale);
     }
 };
 

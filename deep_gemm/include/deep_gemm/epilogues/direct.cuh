@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deep_gemm/epilogues/linear.cuh>
+#include <deep_gemm/epilogues/swap_ab_terms.cuh>
 
 namespace deep_gemm {
 
@@ -14,22 +15,19 @@ public:
         LinearOutput output;
     };
 
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, int blocks_left) {
-        params.output.terms.template prefetch<Config, false>(tile, blocks_left);
+    DG_DEVICE static void prefetch(const Params& params, const Tile& tile) {
+        params.output.terms.template prefetch<Config, false>(tile);
     }
 
     DG_DEVICE static void zero_row(const Params& params, int row) { params.output.zero_row(row); }
 
     DG_DEVICE DirectEpilogue(const Params& params, const Geometry&, Shared&, int warp)
-        : output_(params.output),
-          warp_(warp),
-          plain_(output_.is_plain()),
-          has_terms_(!output_.terms.are_trivial<Config>() || output_.terms.alpha != 1) {}
+        : output_(params.output), warp_(warp), plain_(output_.is_plain()), terms_(output_.terms, warp) {}
+
+    DG_DEVICE void begin(const Tile& tile) { terms_.begin(tile); }
 
     DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values (&totals)[Shape::kSteps]) {
-        if (has_terms_)
-            output_.terms.apply<Config, false>(totals[step], tile.b_batch,
-                                               tile.column + Shape::warp_column(warp_, step), tile.rows);
+        terms_.apply(tile, step, totals[step]);
         plain_ ? write_plain(tile, step, totals[step]) : write(tile, step, totals[step]);
     }
 
@@ -67,7 +65,8 @@ private:
 
     const LinearOutput& output_;
     const int warp_;
-    const bool plain_, has_terms_;
+    const bool plain_;
+    SwapAbTerms<Config, false> terms_;
 };
 
 }  // namespace deep_gemm

@@ -21,13 +21,18 @@ struct EpilogueDefaults {
     template <class Params>
     DG_DEVICE static void prefetch_descriptors(const Params&) {}
 
-    // The loader's warp calls this for each stage of a tile.
+    // The loader's warp calls the first for each stage of a tile, and the second after the last.
     template <class Params>
-    DG_DEVICE static void prefetch(const Params&, const Tile&, int blocks_left) {}
+    DG_DEVICE static void on_load(const Params&, const Tile&, int blocks_left) {}
+    template <class Params>
+    DG_DEVICE static void prefetch(const Params&, const Tile&) {}
 
     // A whole warp calls this for a row of padding.
     template <class Params>
     DG_DEVICE static void zero_row(const Params&, int row) {}
+
+    // The swap-AB kernel calls this before it multiplies a tile.
+    DG_DEVICE void begin(const Tile&) {}
 
     DG_DEVICE void finish() {}
 };
@@ -79,25 +84,10 @@ struct ColumnTerms {
                         [&](float x, float y) { return fmaf(alpha, x, y); });
     }
 
-    // The same for the swap-AB tile, where a thread holds two of the 16 columns from `column` on.
-    template <class Config, bool kGated, class Values>
-    DG_DEVICE void apply(Values& values, int batch, int column, int rows) const {
-        float factors[2], offsets[2];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int row = min(b_row<kGated>(column + fresh_lane_index() / 4 + 8 * half, n), n - 1);
-            factors[half] = kHasScales<Config> ? scales.read(scales.at(batch, row, 0)) : 1;
-            offsets[half] = bias.data ? bias.element(batch, 0, row) : -0.0f;
-        }
-#pragma unroll
-        for (int i = 0; i < Values::kValues && i / 8 * 16 < rows; ++i)
-            values[i] = fmaf(alpha, __fmul_rn(values[i], factors[i / 2 % 2]), offsets[i / 2 % 2]);
-    }
-
-    // Starts a tile's terms on their way to L1 while its first stage travels. A whole warp calls this.
+    // Starts a tile's terms on their way to L1 while its last stages travel. A whole warp calls this.
     template <class Config, bool kGated>
-    DG_DEVICE void prefetch(const Tile& tile, int blocks_left) const {
-        if (!Config::Scheduler::kRaggedRows || blocks_left < tile.k_blocks - 1 || are_trivial<Config>()) return;
+    DG_DEVICE void prefetch(const Tile& tile) const {
+        if (!Config::Scheduler::kReadsLayout || Config::Scheduler::kGroupsAlongK || are_trivial<Config>()) return;
         const int row = b_row<kGated>(min(tile.column + 8 * lane_index() % Config::Shape::kColumns, n - 1), n);
         if (bias.data) prefetch_to_l1(bias.at(tile.b_batch, 0, row));
         if (kHasScales<Config> && scales.data) prefetch_to_l1(scales.at(tile.b_batch, row, 0));

@@ -15,7 +15,7 @@ struct HeadGaps {
 
 struct LinearOutput {
     // The fastest way for rows to reach `d`.
-    enum Store : int { kByThreads, kTmaStore, kTmaAdd };
+    enum Store : int { kByThreads, kTmaStore, kTmaAdd, kTmaStoreSum };
 
     Matrix d;
     Store store;

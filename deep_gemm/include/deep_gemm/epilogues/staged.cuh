@@ -1,13 +1,15 @@
 // Each warp of the standard kernel stages its own 16 rows in shared memory and sends them on: no barrier between warps.
 #pragma once
 
+#include <cute/arch/copy_sm75.hpp>
 #include <deep_gemm/epilogues/linear.cuh>
 
 namespace deep_gemm {
 
 // With `kBytes` 2 the rows are staged in the output's own 16-bit type, which TMA must be able to store.
 // With 4 they stay FP32, and go to any output. A warp stages kColumns at a time.
-template <class Config, int kBytes, int kColumns>
+// With kAdds, a 16-bit `c` that is laid out as `d` comes in through the same buffer.
+template <class Config, int kBytes, int kColumns, bool kAdds>
 class StagedEpilogue : public EpilogueDefaults {
     using Shape = typename Config::Shape;
     using Values = typename Shape::Values;
@@ -16,6 +18,7 @@ class StagedEpilogue : public EpilogueDefaults {
     // The staged rows are cut into boxes as wide as the best swizzle that divides them; if none does, into one.
     static constexpr int kBoxBytes = kRowBytes % 128 == 0 ? 128 : kRowBytes % 64 == 0 ? 64 : kRowBytes;
     static_assert(!Shape::kSwapAB && Shape::kStepColumns % kColumns == 0 && kColumns % 16 == 0);
+    static_assert(!kAdds || kBytes == 2);
 
     struct Place {
         int batch, row, column, rows;
@@ -45,7 +48,7 @@ public:
           output_(params.output),
           buffer_(shared.rows[warp]),
           warp_(warp),
-          plain_(kBytes == 2 &&
+          plain_(kBytes == 2 && !kAdds &&
                  uniform<int>(output_.is_plain() && output_.terms.are_trivial<Config>() && output_.terms.alpha == 1)) {}
 
     // A whole warpgroup stores one step of a tile. It may change that step's totals.
@@ -65,15 +68,25 @@ public:
 
     // Brings what the tile will be added to into L2, a strip of rows for each of its last blocks of K. Otherwise all
     // CTAs would wait for memory at once, at the end of their tiles.
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, int blocks_left) {
-        params.output.terms.template prefetch<Config, false>(tile, blocks_left);
-        if constexpr (kBytes == 4) {
-            const int row = blocks_left * kWarpRows;
+    DG_DEVICE static void on_load(const Params& params, const Tile& tile, int blocks_left) {
+        const int row = blocks_left * kWarpRows;
+        if constexpr (kAdds) {
+            const int own = row + lane_index() % kWarpRows,
+                      end = min(tile.column + Shape::kColumns, params.output.columns());
+#pragma unroll 1
+            for (int column = tile.column + lane_index() / kWarpRows * 64; own < tile.rows && column < end;
+                 column += 128)
+                prefetch_to_l2(params.output.c.row_start(tile.d_batch, tile.row + own) + 2 * column);
+        } else if constexpr (kBytes == 4) {
             if (params.output.store != LinearOutput::kTmaAdd || row >= tile.rows) return;
 #pragma unroll
             for (int column = 0; column < Shape::kColumns; column += kBoxBytes / kBytes)
                 if (cute::elect_one_sync()) params.map.prefetch(tile.column + column, tile.row + row, tile.d_batch);
         }
+    }
+
+    DG_DEVICE static void prefetch(const Params& params, const Tile& tile) {
+        params.output.terms.template prefetch<Config, false>(tile);
     }
 
     // Shared memory must outlive TMA's reads of it.
@@ -89,9 +102,11 @@ private:
         }
 #pragma unroll
         for (int first = 0; first < Shape::kStepColumns; first += kColumns) {
+            const Place part{place.batch, place.row, place.column + first, place.rows};
             wait_for_buffer();
+            if constexpr (kAdds) fetch_c(part);
             stage<kPlain>(values, first / 2);
-            send<kPlain>({place.batch, place.row, place.column + first, place.rows});
+            send<kPlain>(part);
         }
     }
 
@@ -106,6 +121,18 @@ private:
         constexpr int kBoxUnits = kBoxBytes / 16;
         const int twist = kBoxBytes == 128 ? row % 8 : kBoxBytes == 64 ? row / 2 % 4 : 0;
         return buffer_ + (index / kBoxUnits * kWarpRows + row) * kBoxBytes + (index % kBoxUnits ^ twist) * 16;
+    }
+
+    DG_DEVICE void fetch_c(const Place& place) {
+#pragma unroll 2
+        for (uint32_t i = lane_; i < kWarpRows * kRowUnits; i += 32) {
+            const int row = i / kRowUnits, column = place.column + i % kRowUnits * 8;
+            if (row < place.rows && column < output_.columns())
+                copy_async_16(cute::cast_smem_ptr_to_uint(unit(row, i % kRowUnits)),
+                              output_.c.row_start(place.batch, place.row + row) + 2 * column, 16);
+        }
+        wait_for_async_copies();
+        __syncwarp();  // Each lane reads what the others fetched.
     }
 
     template <bool kPlain>
@@ -124,11 +151,17 @@ private:
 
     template <Dtype kDtype>
     DG_DEVICE void stage_16_bit(Values& values, int first) {
-        const auto pair = [&](int i) { return pack_pair<kDtype>(values[first + i], values[first + i + 1]); };
+        const auto pair = [&](int i, uint32_t c) {
+            const float low = values[first + i], high = values[first + i + 1];
+            return kAdds ? pack_pair<kDtype>(__fadd_rn(low, widen(kDtype, c)), __fadd_rn(high, widen(kDtype, c >> 16)))
+                         : pack_pair<kDtype>(low, high);
+        };
 #pragma unroll
         for (int i = 0; i < kColumns / 2; i += 8) {
             auto* to = reinterpret_cast<cute::uint128_t*>(unit(lane_ % 16, i / 4 + lane_ / 16));
-            cute::SM90_U32x4_STSM_N::copy(pair(i), pair(i + 2), pair(i + 4), pair(i + 6), *to);
+            uint32_t c[4] = {};
+            if constexpr (kAdds) cute::SM75_U32x4_LDSM_N::copy(*to, c[0], c[1], c[2], c[3]);
+            cute::SM90_U32x4_STSM_N::copy(pair(i, c[0]), pair(i + 2, c[1]), pair(i + 4, c[2]), pair(i + 6, c[3]), *to);
         }
     }
 

@@ -3,6 +3,7 @@
 
 #include <deep_gemm/epilogues/activation_base.cuh>
 #include <deep_gemm/epilogues/pair_sum.cuh>
+#include <deep_gemm/epilogues/swap_ab_terms.cuh>
 
 namespace deep_gemm {
 
@@ -11,17 +12,20 @@ template <class Config, bool kHasGate>
 class SwapAbActivation : public ActivationBase<Config, kHasGate> {
     using Base = ActivationBase<Config, kHasGate>;
 
+public:
+    DG_DEVICE void begin(const Tile& tile) { terms_.begin(tile); }
+
 protected:
     using Shape = typename Config::Shape;
     using Totals = typename Shape::Values[Shape::kSteps];
 
-    DG_DEVICE SwapAbActivation(const ActivationParams& params, int warp) : params_(params), warp_(warp) {}
+    DG_DEVICE SwapAbActivation(const ActivationParams& params, int warp)
+        : params_(params), warp_(warp), terms_(params.terms, warp) {}
 
     DG_DEVICE void activate(const Tile& tile, Totals& totals) const {
 #pragma unroll
         for (int step = 0; step < Shape::kSteps; ++step) {
-            if (!params_.terms.are_trivial<Config>())
-                params_.terms.apply<Config, kHasGate>(totals[step], tile.b_batch, column(tile, step), tile.rows);
+            terms_.apply(tile, step, totals[step]);
             Base::template activate<2>(params_.activation, totals[step], tile.rows);
         }
     }
@@ -63,6 +67,7 @@ private:
     DG_DEVICE int column(const Tile& tile, int step) const { return tile.column + Shape::warp_column(warp_, step); }
 
     const int warp_;
+    SwapAbTerms<Config, kHasGate> terms_;
 };
 
 // Casts a tile of 128 results to FP8, with one scale for each row.

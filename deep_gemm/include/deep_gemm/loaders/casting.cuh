@@ -32,6 +32,9 @@ struct CastingLoader : NoScales {
     struct alignas(16) StageScales {
         float rows[2][kRows], columns[2][kColumns];
         uint32_t live;  // A bit for each row.
+        // Only the first stage of an expert's K has these.
+        alignas(16) float biases[Scheduler::kSumsTiles ? kColumns : 1];
+        float weights[Scheduler::kSumsTiles ? kRows : 1];
     };
 
     struct Shared {
@@ -66,22 +69,19 @@ struct CastingLoader : NoScales {
         const int row = weight_row(params, tile),
                   block = min(tile.k_begin + lane_index(), params.geometry.k_blocks - 1);
         prefetch_to_l2(params.scales.b.at(tile.b_batch, scale_row(params, row), block));
+        if (has_bias(params, tile)) prefetch_to_l2(params.scales.bias.at(tile.b_batch, 0, row));
     }
 
-    DG_DEVICE static void prepare(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& tile,
-                                  typename Shape::Values (&totals)[1]) {
-        const Matrix& bias = params.scales.bias;
-        if (!Scheduler::kSumsTiles || !bias.data || tile.k_begin > 0) return;
-        const int lane = lane_index(), first = tile.column + threadIdx.x / 32 * kWarpRows + lane / 4;
-        const float columns[2] = {bias.element(tile.b_batch, 0, min(first, params.geometry.n - 1)),
-                                  bias.element(tile.b_batch, 0, min(first + 8, params.geometry.n - 1))};
-        const auto route = route_of_lane(params, shared, tile);
-        const uint32_t live = __ballot_sync(kAllLanes, route.chosen);
+    DG_DEVICE static void add_terms(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& tile,
+                                    uint32_t stage, int warp, typename Shape::Values (&totals)[1]) {
+        const StageScales& from = shared.scales.stages[stage];
+        if (!has_bias(params, tile)) return;
+        const int lane = lane_index();
 #pragma unroll
         for (int i = 0; i < Shape::Values::kValues; ++i) {
-            const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
-            const float weight = __shfl_sync(kAllLanes, route.weight, token);
-            if (live >> token & 1) totals[0][i] = fmaf(weight, columns[i / 2 % 2], totals[0][i]);
+            const int token = i / 4 * 8 + lane % 4 * 2 + i % 2, column = warp * kWarpRows + lane / 4 + i / 2 % 2 * 8;
+            const float sum = fmaf(from.weights[token], from.biases[column], totals[0][i]);
+            if (from.live >> token & 1) totals[0][i] = sum;
         }
     }
 
@@ -100,6 +100,10 @@ struct CastingLoader : NoScales {
     }
 
 private:
+    DG_DEVICE static bool has_bias(const GemmParams<Config>& params, const Tile& tile) {
+        return Scheduler::kSumsTiles && params.scales.bias.data && tile.k_begin == 0;
+    }
+
     // That of the token whose number is the lane's.
     DG_DEVICE static auto route_of_lane(const GemmParams<Config>& params, SharedStorage<Config>& shared,
                                         const Tile& tile) {
@@ -117,6 +121,18 @@ private:
     // Each half of the warp reads the scales of `b` for one block, and each of its lanes those of four columns.
     DG_DEVICE static int weight_row(const GemmParams<Config>& params, const Tile& tile) {
         return b_row<kGated>(min(tile.column + lane_index() % 16 * 4, params.geometry.n - 4), params.geometry.n);
+    }
+
+    DG_DEVICE static void bring_bias(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& tile,
+                                     const RingCursor& ring, float weight) {
+        const Matrix& bias = params.scales.bias;
+        const int lane = lane_index(), last = params.geometry.n - 1;
+        const uint32_t left = bias.bits(tile.b_batch, 0, min(tile.column + lane, last));
+        const uint32_t right = bias.bits(tile.b_batch, 0, min(tile.column + 32 + lane, last));
+        ring.wait_until_empty(shared.barriers);
+        StageScales& to = shared.scales.stages[ring.stage];
+        to.biases[lane] = bias.value(left), to.biases[32 + lane] = bias.value(right);
+        if (lane < kRows) to.weights[lane] = weight;
     }
 
     // Fills this warp's stages of a tile. A lone warp waits out every instruction, so little is left in the loop.
@@ -144,6 +160,7 @@ private:
         Piece next = load(first_row, k);
         const bool each_row = Config::FormatB::kPacked || own.scale_rows_log2 == 0;  // Then blocks do not differ.
         float4 columns = each_row ? own.b.read_four(of_b, 4) : float4{};
+        if (block == 0 && has_bias(params, tile)) bring_bias(params, shared, tile, ring, route.weight);
 #pragma unroll 1
         for (; block < blocks; ring.advance(params.geometry.stages, kWarps)) {
             const int k_block = min(k_begin + block + lane / 16, params.geometry.k_blocks - 1);

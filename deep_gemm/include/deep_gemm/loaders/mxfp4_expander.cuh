@@ -75,27 +75,33 @@ private:
         }
     }
 
-    // The next unit is read ahead: the wgmmas keep shared memory busy.
+    // A lane takes a whole group, under one table. The next unit is read ahead: the wgmmas keep shared memory busy.
     DG_DEVICE static void expand(uint8_t* rows) {
-        const uint32_t lane = fresh_lane_index(), swizzle = lane / 8 ^ lane % 8;
+        const uint32_t lane = fresh_lane_index(), row = lane % 8, group = lane / 8;
         const Mxfp4Unit* const units = reinterpret_cast<const Mxfp4Unit*>(rows + kCodesOffset);
-        uint32_t to = cute::cast_smem_ptr_to_uint(rows) + lane % 8 * kBlockK + swizzle * 16;
+        const auto exponent = [&](int unit) {
+            return reinterpret_cast<const uint8_t*>(units[unit].exponents + row)[group];
+        };
+        uint32_t to = cute::cast_smem_ptr_to_uint(rows) + row * kBlockK + (2 * group ^ row) * 16;
         asm("" : "+r"(to));  // Or every store would compute its address anew.
-        Mxfp4Codes next(units[0], lane);
+        uint4 next = units[0].codes[group][row];
+        uint32_t next_exponent = exponent(0);
 #pragma unroll
         for (int unit = 0; unit < kUnits; ++unit) {
-            const Mxfp4Codes codes = next;
-            if (unit + 1 < kUnits) next = Mxfp4Codes(units[unit + 1], lane);
+            const uint4 codes = next;
+            const Mxfp4Table table(next_exponent);
+            if (unit + 1 < kUnits) next = units[unit + 1].codes[group][row], next_exponent = exponent(unit + 1);
+            const uint2 x = table.expand(codes.x), y = table.expand(codes.y), z = table.expand(codes.z),
+                        w = table.expand(codes.w);
             __syncwarp();  // Every lane has read what these stores replace.
-#pragma unroll
-            for (int step = 0; step < 4; step += 2) {
-                const uint2 left = codes.expand(step), right = codes.expand(step + 1);
-                asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                                 (to ^ 32 * step) + 8 * unit * kBlockK),
-                             "r"(left.x), "r"(left.y), "r"(right.x), "r"(right.y)
-                             : "memory");
-            }
+            store(to + 8 * unit * kBlockK, {x.x, y.x, z.x, w.x});
+            store((to ^ 16) + 8 * unit * kBlockK, {x.y, y.y, z.y, w.y});
         }
+    }
+
+    DG_DEVICE static void store(uint32_t to, uint4 x) {
+        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
+                     : "memory");
     }
 };
 

@@ -22,9 +22,16 @@ struct NoScales {
     template <class... Arguments>
     DG_DEVICE static void prefetch(const Arguments&...) {}
 
-    // The swap-AB kernel's math warps call this at the start of a tile, with `(params, shared, tile, totals)`.
+    // The math warps of a swap-AB CTA that has one tile call these with `(params, shared, tile)`: the first as early
+    // as they can, and the second before they multiply.
     template <class... Arguments>
-    DG_DEVICE static void prepare(const Arguments&...) {}
+    DG_DEVICE static void fetch(const Arguments&...) {}
+    template <class... Arguments>
+    DG_DEVICE static void await(const Arguments&...) {}
+
+    // Those of any swap-AB CTA call this at a tile's first stage, with `(params, shared, tile, stage, warp, totals)`.
+    template <class... Arguments>
+    DG_DEVICE static void add_terms(const Arguments&...) {}
 };
 
 // A tile's scales for one block of K. A group is the columns that share a scale of `b` wherever the tile lies.

@@ -34,6 +34,7 @@ public:
             return bulk_bytes();
         }
         const uint32_t lane = fresh_lane_index();
+        asm("" : "+l"(from));  // Or the bulk copy's address would leave the uniform registers too.
         from += lane * scales_.row_bytes;
         if (scales_.is_fp32()) {
 #pragma unroll

@@ -36,6 +36,7 @@ class TmaLoader {
     using B = typename Config::FormatB;
 
     static constexpr int kBlocks = Shape::kStageBlocks;
+    static constexpr int kBoxBlocks = Shape::kSwapAB ? kBlockK / A::kRowBytes : 1;  // Side by side in a box's rows.
     static constexpr bool kLoadsA = !Config::ScaleLoader::kLoadsRows;
     static constexpr bool kMayMulticast = !Shape::kSwapAB && !Epilogue::kSplitK;
     // Packed weights lie in units of eight rows, and an expander wants those of each of its warps in a box of their
@@ -79,10 +80,13 @@ public:
     DG_DEVICE static void prefetch_weights(const GemmParams<Config>& params, Tile tile) {
         const int end = min(tile.column + Shape::kColumns, round_up(params.geometry.n, kUnitRows));
 #pragma unroll 1
-        for (int column = tile.column + threadIdx.x / 2; column < end; column += Shape::kMathWarps * 16)
+        for (int first = 0; first < Shape::kColumns; first += Shape::kMathWarps * 16) {
+            const int column = tile.column + first + threadIdx.x / 2;
+            if (column >= end) break;
             params.loader.l2_prefetch.template prefetch<2 * kUnitRows>(
                 tile.b_batch, b_row<Epilogue::kGated>(column, params.geometry.n) / kUnitRows,
                 tile.k_begin * kUnitRows * B::kRowBytes);
+        }
     }
 
     DG_DEVICE TmaLoader(const GemmParams<Config>& params, SharedStorage<Config>& shared)
@@ -141,16 +145,17 @@ private:
                 load_packed(b, stage, full, block);
             } else {
 #pragma unroll
-                for (int i = 0; i < kBlocks; ++i)
+                for (int i = 0; i < kBlocks; i += kBoxBlocks)
                     load_boxes<B, kBoxesB, kMulticastB, Epilogue::kGated>(b, stage.b[i], full, block + i);
             }
 #pragma unroll
-            for (int i = 0; i < kBlocks; ++i)
+            for (int i = 0; i < kBlocks; i += kBoxBlocks)
                 if (loads_a) load_boxes<A, kBoxesA, kMulticastA, false>(a, stage.a[i], full, block + i);
             Scheduler::on_load(shared_.scheduler, tile, end - 1 - block);
-            Epilogue::prefetch(params_.epilogue, tile, end - 1 - block);
+            Epilogue::on_load(params_.epilogue, tile, end - 1 - block);
             ring_.advance(params_.geometry.stages);
         }
+        Epilogue::prefetch(params_.epilogue, tile);
     }
 
     // If the ring has a stage for each block of K, the last tile left its rows of `a` where this one would put them.

@@ -15,7 +15,8 @@ class Consumer {
     static_assert(!kMayBeShort || Shape::kColumnSteps == 1);
 
     // A tile is stored under the next one's first wgmma, if there are registers for both.
-    static constexpr bool kIsCrowded = Config::Expander::kWarps && Shape::kSteps > 1 && !kMayBeShort;
+    static constexpr bool kIsCrowded =
+        Config::Expander::kWarps && Shape::kSteps > 1 && (!kMayBeShort || Epilogue::kGated);
     static constexpr bool kStoresLate = !Epilogue::kSplitK && !kIsCrowded;
 
 public:

@@ -5,6 +5,13 @@
 
 namespace deep_gemm {
 
+// Where a block of K starts in a stage's kRows rows of an operand. Short blocks lie side by side in rows of 128 bytes.
+template <class Format, int kRows>
+DG_DEVICE TileAddress block_start(TileAddress first, int block) {
+    const int byte = block * Format::kRowBytes;
+    return first.plus_rows(byte / kBlockK * kRows).plus_bytes(byte % kBlockK);
+}
+
 // The hook between how weights lie in a stage and what the wgmma takes for its M side. These need no change.
 template <class Config>
 struct SharedWeights {
@@ -15,7 +22,7 @@ struct SharedWeights {
 
     template <class Stage>
     DG_DEVICE TileAddress fragments(const Stage*, TileAddress first, int block, int row) const {
-        return first.plus_bytes(block * sizeof(Stage::b[0])).plus_rows(row);
+        return block_start<typename Config::FormatB, Config::Shape::kColumns>(first, block).plus_rows(row);
     }
 
     // What a thread's value of a step becomes after the tile's last block.
@@ -53,7 +60,7 @@ private:
     DG_DEVICE void run(const Tile& tile, const Weights& weights, Values (&totals)[kSteps]) {
         constexpr int kUnit = Shape::kRowUnit, kMiddle = (kLeast + kMost) / (2 * kUnit) * kUnit;
         if constexpr (kLeast == kMost)
-            multiply<kMost>(tile.k_blocks, weights, totals);
+            multiply<kMost>(tile, weights, totals);
         else if (tile.rows <= kMiddle)
             run<kLeast, kMiddle>(tile, weights, totals);
         else
@@ -61,12 +68,14 @@ private:
     }
 
     template <int kRows>
-    DG_DEVICE void multiply(int k_blocks, const Weights& weights, Values (&totals)[kSteps]) {
+    DG_DEVICE void multiply(const Tile& tile, const Weights& weights, Values (&totals)[kSteps]) {
+        const int k_blocks = tile.k_blocks;
         int block = kTeams > 1 ? first_block_ : 0;
 #pragma unroll 1
         for (; block < k_blocks; block += kTeams * kBlocks, advance()) {
             ring_.wait_until_full(shared_.barriers);
             if constexpr (Config::ScaleLoader::kStoresRows) fence_proxy_async();  // Orders them before the wgmmas.
+            if (block == 0) Config::ScaleLoader::add_terms(params_, shared_, tile, ring_.stage, warp_, totals);
             if constexpr (Config::FormatA::kScaled)
                 multiply_and_promote<kRows>(block, weights, totals);
             else
@@ -82,7 +91,9 @@ private:
     template <int kRows>
     DG_DEVICE void multiply_and_promote(int block, const Weights& weights, Values (&totals)[kSteps]) {
         // Blocks whose wgmmas are in flight together, as far as registers allow.
-        constexpr int kTogether = Weights::kInRegisters && kRows > Config::kPairedRows ? 1 : kBlocks;
+        constexpr int kTogether = Weights::kInRegisters && kRows > Config::kPairedRows ? 1
+                                  : kBlocks * kRows > 128                              ? 128 / kRows
+                                                                                       : kBlocks;
 #pragma unroll
         for (int first = 0; first < kBlocks; first += kTogether) {
             typename Config::ScaleLoader::template Factors<kRows> factors[kTogether];
@@ -93,7 +104,7 @@ private:
                 for (int i = 0; i < kTogether; ++i) {
                     const auto fragments = fragments_of(weights, first + i, step);
                     begin(partials[i], i == 0 || Weights::kInRegisters);
-                    partials[i].multiply(fragments, rows_of(first + i));
+                    partials[i].template multiply<Config::FormatA::kRowBytes, kBlockK>(fragments, rows_of(first + i));
                 }
                 cute::warpgroup_commit_batch();
 #pragma unroll
@@ -130,7 +141,7 @@ private:
     }
 
     DG_DEVICE TileAddress rows_of(int block) const {
-        return a_.plus_bytes(ring_.stage * sizeof(Stage)).plus_rows(block * Shape::kRows);
+        return block_start<typename Config::FormatA, Shape::kRows>(a_.plus_bytes(ring_.stage * sizeof(Stage)), block);
     }
 
     template <class Result>

@@ -15,14 +15,14 @@ struct Dispatch {
     struct Params {
         Choices choices;
         Matrix x;
-        uint8_t* data;                // [rows, hidden]
-        Scales scales;                // FP32.
-        int* rows;                    // [tokens, top_k]: each pair's.
-        int* sources;                 // [pairs]: each row's token. Null unless the GEMM gathers.
-        int* ends;                    // [experts]
-        int* claimed;                 // The counter of the first GEMM's scheduler, to be zeroed.
-        const uint8_t* weights;       // The first GEMM's.
-        int early_lines, late_lines;  // Of those, which go to L2 before the wait and at the end.
+        uint8_t* data;                        // [rows, hidden]
+        Scales scales;                        // FP32.
+        int* rows;                            // [tokens, top_k]: each pair's.
+        int* sources;                         // [pairs]: each row's token. Null unless the GEMM gathers.
+        int* ends;                            // [experts]
+        int *first_claimed, *second_claimed;  // The counters of the GEMMs' schedulers, to be zeroed.
+        const uint8_t* weights;               // The first GEMM's.
+        int early_lines, late_lines;          // Of those, which go to L2 before the wait and at the end.
         int hidden;
         int weighs_rows;  // Whether a pair's routing weight goes into the scales of its copy.
     };
@@ -53,7 +53,7 @@ struct Dispatch {
         wait_for_previous_grid();
         allow_next_grid();
         prefetch(params, begin, end - begin);
-        if (blockIdx.x == 0 && thread == 0) *params.claimed = 0;
+        if (blockIdx.x == 0 && thread == 0) *params.first_claimed = *params.second_claimed = 0;
         const int expert_end = shared.router.seek(choices, begin * top_k);
         if (blockIdx.x == 0 && thread < choices.experts) params.ends[thread] = expert_end;
 

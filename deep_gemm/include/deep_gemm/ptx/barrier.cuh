@@ -39,6 +39,14 @@ struct Barrier {
         Impl::arrive(&state);
     }
 
+    // With no branch, which would cost a lone warp more than the arrival.
+    DG_DEVICE void arrive_if(bool wanted) {
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                         cute::cast_smem_ptr_to_uint(&state)),
+                     "r"(uint32_t(wanted))
+                     : "memory");
+    }
+
     DG_DEVICE void arrive_expecting(uint32_t bytes) {
         compiler_fence();
         Impl::arrive_and_expect_tx(&state, bytes);

@@ -70,6 +70,9 @@ DG_DEVICE void copy_async_16(uint32_t to, const void* from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// Returns when the two kinds of copy above, if this thread started them, have landed.
+DG_DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Writes to `to` in another CTA of the cluster, and counts the 16 bytes on that CTA's `barrier`.
 DG_DEVICE void store_to_peer(float4* to, float4 value, Barrier& barrier, int rank) {
     const auto remote = [=](const void* local) {

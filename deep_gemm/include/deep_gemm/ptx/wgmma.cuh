@@ -88,16 +88,18 @@ struct Accumulator {
         for (int i = 0; i < kValues; ++i) cute::warpgroup_fence_operand(values[i]);
     }
 
-    // Starts `this = a @ b.T` for one block of K, between `warpgroup_arrive` and `warpgroup_commit_batch`.
-    template <int kRowBytes = kBlockK>
+    // Starts `this = a @ b.T` for kBytes of each row, between `warpgroup_arrive` and `warpgroup_commit_batch`.
+    template <int kBytes, int kRowBytes = kBytes>
     DG_DEVICE void multiply(TileAddress a, TileAddress b) {
 #pragma unroll
-        for (int k = 0; k < kRowBytes; k += 32)
+        for (int k = 0; k < kBytes; k += 32)
             issue<typename Atoms<kColumns>::Fp8>(a.descriptor<kRowBytes>(k), b.descriptor<kRowBytes>(k), k > 0,
                                                  Indices{});
     }
 
+    template <int kBytes, int kRowBytes>
     DG_DEVICE void multiply(const RegisterTile& a, TileAddress b) {
+        static_assert(kBytes == kBlockK && kRowBytes == kBlockK);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
             issue<typename Atoms<kColumns>::Fp8FromRegisters>(a.words[i], b.descriptor(32 * i), i > 0, Indices{});

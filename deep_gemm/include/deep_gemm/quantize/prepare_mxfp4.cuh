@@ -73,8 +73,7 @@ struct PrepareMxfp4 {
             }
 #pragma unroll
             for (uint32_t& word : words) word = with_signs_moved(word);
-            transpose_among_four_lanes(words);
-            units[block].codes[lane] = {words[0], words[1], words[2], words[3]};
+            units[block].codes[lane % 4][lane / 4] = {words[0], words[1], words[2], words[3]};
             reinterpret_cast<uint8_t*>(units[block].exponents)[lane] = 8 * (kSpan + 1 - min(distance, kSpan));
         }
     }
@@ -131,17 +130,6 @@ private:
     static DG_DEVICE uint32_t with_signs_moved(uint32_t word) {
         const uint32_t signs = word >> 3 & 0x11111111;
         return (word & 0x77777777) | __byte_perm(0x8000, 0, signs) | __byte_perm(0x0800, 0, signs >> 16);
-    }
-
-    // Word i of lane j becomes word j of lane i.
-    static DG_DEVICE void transpose_among_four_lanes(uint32_t (&words)[4]) {
-        float values[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) values[i] = __uint_as_float(words[i]);
-        transpose_pair(values[0], values[1], 1), transpose_pair(values[2], values[3], 1);
-        transpose_pair(values[0], values[2], 2), transpose_pair(values[1], values[3], 2);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) words[i] = __float_as_uint(values[i]);
     }
 };
 

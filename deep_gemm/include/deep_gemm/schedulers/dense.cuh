@@ -22,7 +22,7 @@ struct DenseScheduler : SchedulerDefaults {
         if (!Shape::kSwapAB && tile.rows == Tile::kNoMore) return {.rows = Tile::kNoMore};
         tile.a_batch = tile.b_batch = tile.d_batch;
         tile.k_blocks = geometry.k_blocks;
-        if constexpr (Config::Epilogue::kSplitK) split_k<Shape>(tile, geometry.cluster.k);
+        if constexpr (Config::Epilogue::kSplitK) split_k<Config>(tile, geometry.cluster.k);
         return tile;
     }
 

@@ -15,6 +15,7 @@ struct MGroupedScheduler : SchedulerDefaults {
     using Shape = typename Config::Shape;
 
     static constexpr bool kRaggedRows = true;
+    static constexpr bool kMayClaim = !Shape::kSwapAB && Shape::kRows > kWgmmaM;  // A short tile has no time for it.
 
     // Two launches on packed weights may share a layout of ends. One then takes the tails, and the other the rest.
     struct Tails {
@@ -31,7 +32,7 @@ struct MGroupedScheduler : SchedulerDefaults {
         GroupLayout layout;
         Tails tails;  // With zeros, there are none. The period is a power of two.
         // Null, or a zero. CTAs then claim tiles as they become free, which keeps those that share weights in step.
-        // It needs clusters of one, and a layout with no row ids.
+        // It needs clusters of one.
         int* claimed;
         int zero_padding, raster_group;
         int even_waves;  // Nonzero if memory sets the pace: see `busy_clusters`.
@@ -45,8 +46,8 @@ struct MGroupedScheduler : SchedulerDefaults {
 
     // The last stages of a tile hide the claim of the next.
     DG_DEVICE static void on_load(Shared& shared, const Tile& tile, int blocks_left) {
-        if (!Shape::kSwapAB && blocks_left == min(tile.k_blocks - 1, 2) && cute::elect_one_sync())
-            shared.nearly_loaded.arrive();
+        if constexpr (kMayClaim)
+            shared.nearly_loaded.arrive_if((blocks_left == min(tile.k_blocks - 1, 2)) & (lane_index() == 0));
     }
 
     template <class Visit>
@@ -55,17 +56,19 @@ struct MGroupedScheduler : SchedulerDefaults {
         const Geometry& geometry = all.geometry;
         const GroupLayout& layout = params.layout;
         const int columns = clusters_for(ceil_div<uint32_t>(geometry.n, Shape::kColumns), geometry.cluster.n);
+        const bool claims = kMayClaim && params.claimed;
+        uint32_t phase = 0;
         const auto emit = [&](Extent rows, int column) {
             const int batch = layout.kind == GroupLayout::kCounts ? rows.group : 0;
             column = (column * geometry.cluster.n + cute::block_rank_in_cluster()) * Shape::kColumns;
             const Tile tile{rows.begin, column, rows.size(), batch, batch, rows.group, 0, geometry.k_blocks};
             visit(tile);
             Config::ScaleLoader::prefetch(all, tile);
+            if (claims) shared.nearly_loaded.wait(phase++ % 2);
         };
         const int clusters = busy_clusters(params, columns);
         if (cute::cluster_id_in_grid().x >= clusters) return;
         int index = cute::cluster_id_in_grid().x, passed = 0;  // Tiles after, and before, the first extent in hand.
-        uint32_t phase = 0;
         Extent mine;
         for (ExtentWalk walk(layout); walk.next(mine);) {
             if constexpr (Config::FormatB::kPacked) params.tails.cut(mine);
@@ -77,12 +80,8 @@ struct MGroupedScheduler : SchedulerDefaults {
                 const int first = __shfl_sync(kAllLanes, tiles_end, owner) - rows * columns;
                 const Position at = rasterize(index - first, rows, columns, params.raster_group);
                 for_each_run(layout, rows_of(extent, at.row, rows), [&](Extent run) { emit(run, at.column); });
-                if (!Shape::kSwapAB && params.claimed) {
-                    shared.nearly_loaded.wait(phase++ % 2);
-                    index = clusters + uniform(lane_index() == 0 ? atomicAdd(params.claimed, 1) : 0) - passed;
-                } else {
-                    index += clusters;
-                }
+                index = clusters +
+                        (claims ? uniform(lane_index() == 0 ? atomicAdd(params.claimed, 1) : 0) - passed : index);
             }
             const int tiles = __shfl_sync(kAllLanes, tiles_end, 31);
             index -= tiles, passed += tiles;
@@ -125,7 +124,7 @@ private:
     DG_DEVICE static int busy_clusters(const Params& params, int columns) {
         const GroupLayout& layout = params.layout;
         const uint32_t clusters = cute::cluster_grid_dims().x;
-        if (!params.even_waves || layout.kind == GroupLayout::kRowIds) return clusters;
+        if (!Config::FormatB::kPacked || !params.even_waves || layout.kind == GroupLayout::kRowIds) return clusters;
         uint32_t tiles = 0;
 #pragma unroll 4
         for (int group = lane_index(); group < layout.groups; group += 32) {

@@ -85,7 +85,7 @@ struct RoutedScheduler : SchedulerDefaults {
         } else {
             const uint32_t columns = ceil_div<uint32_t>(geometry.n, Shape::kColumns);
             Tile share{.k_blocks = geometry.k_blocks};
-            if (geometry.cluster.k > 1) split_k<Shape>(share, 2);
+            if (geometry.cluster.k > 1) split_k<Config>(share, 2);
             for (uint32_t index = cute::cluster_id_in_grid().x; index < experts * columns;
                  index += cute::cluster_grid_dims().x) {
                 const uint32_t number = quotient(index, columns);

@@ -47,13 +47,19 @@ DG_DEVICE Position rasterize(uint32_t index, uint32_t rows, uint32_t columns, ui
     return {int(group * group_rows + inside - column * height), int(group % 2 ? columns - 1 - column : column)};
 }
 
-// Cuts a tile down to this CTA's share of its K, in whole stages. The last may reach past the end.
-template <class Shape>
+// The first block of a share of K. Shares are whole stages, and those of BF16 are the same in every kernel.
+template <class Config>
+DG_DEVICE int split_k_begin(int k_blocks, uint32_t rank, uint32_t splits) {
+    constexpr uint32_t kUnit = Config::FormatA::kScaled ? Config::Shape::kStageBlocks : 2;
+    return rank * ceil_div<uint32_t>(k_blocks, kUnit) / splits * kUnit;
+}
+
+// Cuts a tile down to this CTA's share of its K. The last may reach past the end.
+template <class Config>
 DG_DEVICE void split_k(Tile& tile, uint32_t splits) {
-    const uint32_t stages = ceil_div<uint32_t>(tile.k_blocks, Shape::kStageBlocks),
-                   rank = cute::block_rank_in_cluster();
-    tile.k_begin = rank * stages / splits * Shape::kStageBlocks;
-    tile.k_blocks = (rank + 1) * stages / splits * Shape::kStageBlocks - tile.k_begin;
+    const uint32_t rank = cute::block_rank_in_cluster();
+    tile.k_begin = split_k_begin<Config>(tile.k_blocks, rank, splits);
+    tile.k_blocks = split_k_begin<Config>(tile.k_blocks, rank + 1, splits) - tile.k_begin;
 }
 
 // The tiles of one matrix, those of a multicast pair counting as one.

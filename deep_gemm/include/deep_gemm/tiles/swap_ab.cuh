@@ -13,7 +13,7 @@ struct SwapAbShape {
     static constexpr bool kSwapAB = true;
     static constexpr int kWarpgroups = kWarpgroupCount, kMathWarps = 4 * kWarpgroups, kStageBlocks = kBlocks;
     static constexpr int kTeams = kTeamCount;
-    static constexpr int kSteps = kStepCount, kStepColumns = kWgmmaM, kRowUnit = 8;
+    static constexpr int kSteps = kStepCount, kStepColumns = kWgmmaM, kRowUnit = kWgmmaN > 64 ? 16 : 8;
     static constexpr int kRows = kWgmmaN, kColumns = kWarpgroups * kSteps * kStepColumns;
 
     using Values = Accumulator<kRows>;

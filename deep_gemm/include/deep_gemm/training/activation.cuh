@@ -75,8 +75,6 @@ struct SharedPatches {
         }
     }
 
-    static DG_DEVICE void wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
     DG_DEVICE Patch read() {
         Patch patch{quantize::SourceTile{}};
 #pragma unroll
@@ -97,8 +95,8 @@ struct ActivateBackward {
         const float* factors;  // [rows]: the routing weights.
         float* dots;           // [rows, tiles across]: each tile's part of a routing weight's gradient.
         Activation activation;
-        Rows rows;          // The gradient of `pre`.
-        Columns columns;    // The same.
+        Rows rows;        // The gradient of `pre`.
+        Columns columns;  // The same.
         Columns activated;
     };
 
@@ -121,7 +119,7 @@ struct ActivateBackward {
         shared.patches.fetch(params.grad, at);
         const float factors = at.read(params.factors);
         PreActivations<kGated> pre(params.pre, at);
-        shared.patches.wait();
+        wait_for_async_copies();
 
         // The function is chosen for each row. Before a single choice, the compiler would widen both whole patches.
 #pragma unroll

@@ -88,19 +88,16 @@ struct E4m3Bytes {
     }
 };
 
-// The row stride is that of a unit's eight rows. The codes expand as in `Mxfp4Codes`.
+// The row stride is that of a unit's eight rows.
 struct Mxfp4Units {
     static DG_DEVICE uint2 load(const quantize::Source& part, int top, int i, int column) {
         const Mxfp4Unit& unit =
             reinterpret_cast<const Mxfp4Unit*>(part.address + top / 8 * part.row_stride)[column / 128];
-        const int step = column / 32 % 4, second = column / 16 % 2, lane = 4 * i + column / 4 % 4;
-        const uint32_t exponent = unit.exponents[i] >> (8 * step) & 0xff;
-        const uint32_t low = exponent * 0x01010100 + 0x0c080000, high = exponent * 0x01010101 + 0x1c181410;
-        const auto expand = [&](const uint4& codes) {
-            const uint32_t word = reinterpret_cast<const uint32_t*>(&codes)[step];
-            return __byte_perm(low, high, word >> (16 * second) & 0x7777) | (word << (4 * second) & 0x80808080);
-        };
-        return {expand(unit.codes[lane]), expand(unit.codes[lane + 1])};
+        const int group = column / 32 % 4;
+        const Mxfp4Table table(unit.exponents[i] >> (8 * group) & 0xff);
+        const uint2 words = reinterpret_cast<const uint2*>(&unit.codes[group][i])[column / 8 % 2];
+        const uint2 left = table.expand(words.x), right = table.expand(words.y);
+        return column % 32 < 16 ? uint2{left.x, right.x} : uint2{left.y, right.y};
     }
 };
 

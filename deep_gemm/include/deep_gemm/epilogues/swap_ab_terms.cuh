@@ -1,0 +1,62 @@
+// The terms of a swap-AB tile's columns, of which a thread holds two in each step.
+#pragma once
+
+#include <deep_gemm/epilogues/epilogue.cuh>
+
+namespace deep_gemm {
+
+template <class Config, bool kGated>
+class SwapAbTerms {
+    using Shape = typename Config::Shape;
+
+    static constexpr bool kHasScales = ColumnTerms::kHasScales<Config>;
+    // They travel while the tile is multiplied, unless expanding the weights takes the registers for that.
+    static constexpr bool kEarly = !Config::FormatB::kPacked;
+
+public:
+    DG_DEVICE SwapAbTerms(const ColumnTerms& terms, int warp)
+        : terms_(terms), warp_(warp), exist_(!terms.are_trivial<Config>() || terms.alpha != 1) {}
+
+    DG_DEVICE void begin(const Tile& tile) {
+#pragma unroll
+        for (int step = 0; step < Shape::kSteps && kEarly && exist_; ++step) held_[step] = load(tile, step);
+    }
+
+    DG_DEVICE void apply(const Tile& tile, int step, typename Shape::Values& values) const {
+        if (!exist_) return;
+        const Bits bits = kEarly ? held_[step] : load(tile, step);
+        float factors[2], offsets[2];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            factors[half] = kHasScales ? terms_.scales.value(bits.scales[half]) : 1;
+            offsets[half] = terms_.bias.data ? terms_.bias.value(bits.biases[half]) : -0.0f;
+        }
+#pragma unroll
+        for (int i = 0; i < Shape::Values::kValues && i / 8 * 16 < tile.rows; ++i)
+            values[i] = fmaf(terms_.alpha, __fmul_rn(values[i], factors[i / 2 % 2]), offsets[i / 2 % 2]);
+    }
+
+private:
+    struct Bits {
+        uint32_t scales[2], biases[2];
+    };
+
+    DG_DEVICE Bits load(const Tile& tile, int step) const {
+        const int column = tile.column + Shape::warp_column(warp_, step) + fresh_lane_index() / 4, n = terms_.n;
+        Bits bits{};
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int row = min(b_row<kGated>(column + 8 * half, n), n - 1);
+            if (kHasScales) bits.scales[half] = terms_.scales.load(terms_.scales.at(tile.b_batch, row, 0));
+            if (terms_.bias.data) bits.biases[half] = terms_.bias.bits(tile.b_batch, 0, row);
+        }
+        return bits;
+    }
+
+    const ColumnTerms& terms_;
+    const int warp_;
+    const bool exist_;
+    Bits held_[Shape::kSteps] = {};
+};
+
+}  // namespace deep_gemm
