@@ -147,3 +147,13 @@ def test_a_saved_tensor_that_comes_back_shorter_is_refused():
     with fake_hopper() as driver, hooks, pytest.raises(InputError, match="`x_t` has shape .* the forward pass kept"):
         step(layer, x, grad)
     assert len(driver.launches) == 3
+
+
+def test_frozen_experts_with_rows_that_are_not_aligned_pass_on_a_gradient():
+    x = torch.zeros(40, 136, dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.zeros(2, 16, 136).to(torch.float8_e4m3fn), torch.ones(2, 1, 2)
+    with fake_hopper() as driver:
+        y = deep_gemm.nn.fp8_grouped_linear(x, weight, torch.tensor([10, 40], dtype=torch.int32))
+        torch.autograd.grad(y, x, torch.zeros_like(y))
+    (cast,) = [launch for launch in driver.launches if launch.name == "experts_cast_fp8_weights"]
+    assert cast["source.row_stride"] == 144

@@ -15,7 +15,7 @@ from deep_gemm.nn.training.launching import launch
 from deep_gemm.ops import expert_weights, mxfp4
 from deep_gemm.ops.call import Call, dtype_name, no_range
 from deep_gemm.ops.operation import operation
-from deep_gemm.ops.strides import dense_copy, has_aligned_rows
+from deep_gemm.ops.strides import aligned_copy, has_aligned_rows
 from deep_gemm.reference import training as reference
 from deep_gemm.runtime.results import Result, empty
 
@@ -54,7 +54,7 @@ def cast(
         reference.cast_weights(source, parts, interleaved, transposed, data, scales)
         return data, scales
     if scale_w is not None and not has_aligned_rows(w):
-        return cast(dense_copy(w), *call.args[1:])
+        return cast(aligned_copy(w), *call.args[1:])
 
     experts, n, k = shape_of(w, scale_w, format_w)
     rows, unit_rows = n // parts, Mxfp4.unit_rows if mxfp4.k_of(format_w) else 1
