@@ -9,6 +9,8 @@ from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.params import WGMMA_M
 
+_MOST_CASTING_BYTES = 140_000  # In the stages of a kernel that casts its rows.
+
 
 class SwapAbConfig(GemmConfig):
     header, template, swap_ab = "gemm_swap_ab.cuh", "SwapAbGemm", True
@@ -39,7 +41,7 @@ class SwapAbConfig(GemmConfig):
     @cached_property
     def max_stages(self) -> int:
         if isinstance(self.row_loader, loaders.Casting):  # Each stage's scales take room, used or not.
-            return min(self.stages_that_fit, 12)
+            return _MOST_CASTING_BYTES // self.stage_bytes
         return self.stages_that_fit if self.row_loader else params.MAX_STAGES
 
     @cached_property

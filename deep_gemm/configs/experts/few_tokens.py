@@ -14,7 +14,7 @@ from deep_gemm.configs.tactic import ClusterShape, Tactic
 
 ROWS = {FP8: (8, 16), MXFP4: (8,)}  # With more, sorting the pairs is faster.
 
-_WHOLE_SM_BYTES = 155_000  # No second CTA of this size fits beside it.
+_WHOLE_SM_BYTES = 146_000  # No second CTA of this size fits beside it, but one of the first GEMM does.
 _LONG_K = 4096  # From here, pairs of CTAs split the first GEMM's K however many tiles it has.
 _CASTING = loaders.Casting()
 
