@@ -123,8 +123,8 @@ def test_m_grouped(config, force):
     weights = {"b": "column_aligned"} if config.formats.b.transposed else {}
     scales = {"scale_a": "column_aligned"} if operands == "fp8" else {}
     plain = grouped.m_grouped_tactic(config, 6, False, False)
-    others = [plain._replace(claims_tiles=True), grouped.m_grouped_tactic(config, 6, True, False)]
-    for chosen in [plain] if config.row_loader else [plain, *others]:
+    multicast = [] if config.row_loader else [grouped.m_grouped_tactic(config, 6, True, False)]
+    for chosen in plain, plain._replace(claims_tiles=True), *multicast:
         force(grouped, "choose_m_grouped", lambda *_, chosen=chosen: chosen)
         cases = [
             Contiguous("cuda", form, sizes, n, align(1552, k_multiple), operands=operands).lay_out(**weights, **scales)

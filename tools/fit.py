@@ -22,6 +22,7 @@ from deep_gemm.configs import cost, dense
 
 FOLDS = 4
 STEPS = 400
+INERTIA = 2e-4  # Holds a rate near its present value where the sweeps say little about it.
 RANGES = {"M <= 64": (1, 64), "M <= 1024": (65, 1024), "M > 1024": (1025, 2**31)}
 
 
@@ -54,7 +55,8 @@ def fit(shapes: Sequence[Shape]) -> torch.Tensor:
     timed, measured = times > 0, times.clamp(min=1e-3).log()
     regret = (measured - measured.masked_fill(~timed, torch.inf).amin(1, keepdim=True)) * timed
     weights = timed * torch.exp(-4 * regret)  # Tactics far from the best need only look bad.
-    log_rates = torch.tensor(cost.RATES, dtype=torch.float64).log().requires_grad_()
+    present = torch.tensor(cost.RATES, dtype=torch.float64).log()
+    log_rates = present.clone().requires_grad_()
     optimizer = torch.optim.Adam([log_rates], lr=0.06)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.03, STEPS)
     for step in range(STEPS):
@@ -64,6 +66,7 @@ def fit(shapes: Sequence[Shape]) -> torch.Tensor:
         loss = (weights * ((error - common) ** 2 + 0.1 * error**2)).sum() / weights.sum()
         picks = (-predicted / 0.015).masked_fill(~timed, -torch.inf).softmax(1)
         loss += 0.2 * (3 * step > STEPS) * (picks * (regret + 4 * regret**2)).sum(1).mean()
+        loss += INERTIA * (log_rates - present).square().sum()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -43,6 +43,7 @@ class Work(NamedTuple):
 
     # These add to the time.
     launches: float
+    standard_launches: float  # Its roles take longer to start.
     cold_starts: float  # The next launch cannot start beside this one.
     tiles: float
     exposed_tiles: float  # With fewer than three warpgroups, the MMAs pause between two tiles.
@@ -50,6 +51,7 @@ class Work(NamedTuple):
     scale_groups: float  # Each is a product to form for every row.
     stored_values: float
     last_values: float  # Of the last tile, whose store nothing hides.
+    last_warpgroup_values: float  # Those that one warpgroup stores, one after another.
     single_tile_rows: float  # The weights, if each SM has one broad tile: memory then reads and writes by turns.
     multicast_tiles: float
     multicast_b_blocks: float
@@ -57,6 +59,7 @@ class Work(NamedTuple):
     resident_scales: float  # Those of `a`, which the swap-AB kernel reads at its start.
     swap_ab_warpgroups: float  # Beyond the first.
     stacked_tiles: float  # Swap-AB tiles above each other, which read the same weights.
+    swap_ab_splits: float
     standard_splits: float
     split_rows: float  # Loaded by split-K clusters above each other, which drift apart.
     large_cluster_blocks: float  # Of K, in clusters so large that they may not spread over the SMs ...
@@ -66,44 +69,47 @@ class Work(NamedTuple):
 
 
 RATES = Work(
-    mma_clocks=0.000475,
+    mma_clocks=0.000492,
     shared_rows=2.12e-07,
-    exposed_clocks=0.000328,
-    one_warpgroup_clocks=0.000626,
-    loaded_rows=0.000557,
-    missing_rows=0.000777,
-    stages=0.0816,
-    short_blocks=0.02,
-    short_block_values=0.0012,
-    l2_rows_of_a=9.49e-06,
-    l2_rows_of_b=5.35e-06,
-    memory_rows=2.79e-05,
-    reread_rows=7.88e-06,
-    memory_trips=0.168,
-    idle_rows=1.17e-05,
-    partial_overlap_rows=2.58e-05,
-    second_wave_rows=4e-06,
-    launches=1.56,
-    cold_starts=0.409,
-    tiles=0.09,
-    exposed_tiles=0.0945,
-    refills=0.142,
-    scale_groups=0.00184,
-    stored_values=3.49e-05,
-    last_values=1.28e-05,
-    single_tile_rows=3.07e-06,
-    multicast_tiles=0.253,
-    multicast_b_blocks=0.00478,
+    exposed_clocks=0.000301,
+    one_warpgroup_clocks=0.000552,
+    loaded_rows=0.000506,
+    missing_rows=0.000746,
+    stages=0.0871,
+    short_blocks=0.00501,
+    short_block_values=0.000295,
+    l2_rows_of_a=8.38e-06,
+    l2_rows_of_b=4.19e-06,
+    memory_rows=2.24e-05,
+    reread_rows=7.68e-06,
+    memory_trips=0.132,
+    idle_rows=1.01e-05,
+    partial_overlap_rows=2.64e-05,
+    second_wave_rows=4.56e-06,
+    launches=1.77,
+    standard_launches=0.0492,
+    cold_starts=0.397,
+    tiles=0.114,
+    exposed_tiles=0.0928,
+    refills=0.153,
+    scale_groups=0.00204,
+    stored_values=3.09e-05,
+    last_values=1.23e-05,
+    last_warpgroup_values=1.04e-05,
+    single_tile_rows=2.72e-06,
+    multicast_tiles=0.232,
+    multicast_b_blocks=0.00571,
     drifting_rows=6.36e-07,
-    resident_scales=0.00105,
-    swap_ab_warpgroups=0.263,
-    stacked_tiles=0.366,
-    standard_splits=0.327,
-    split_rows=9.48e-05,
-    large_cluster_blocks=0.0217,
-    second_wave_clusters=1.17,
-    summed_values=1.77e-06,
-    mma_energy=7.04e-07,
+    resident_scales=0.000962,
+    swap_ab_warpgroups=0.269,
+    stacked_tiles=0.355,
+    swap_ab_splits=0.059,
+    standard_splits=0.274,
+    split_rows=7.99e-05,
+    large_cluster_blocks=0.0184,
+    second_wave_clusters=1.27,
+    summed_values=2.24e-06,
+    mma_energy=7.11e-07,
 )
 _LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 9), slice(9, 11), slice(11, 17)
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
@@ -166,6 +172,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         partial_overlap_rows=weights * (0.85 - fill) * (0.5 < fill < 0.85 and fit > 1),
         second_wave_rows=weights * (1 < fill < 1.5),
         launches=1,
+        standard_launches=not swap_ab,
         cold_starts=fit < 2,
         tiles=per_sm,
         exposed_tiles=per_sm * (warpgroups < 3 and not swap_ab),
@@ -173,6 +180,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         scale_groups=per_sm * blocks * m_tiles * groups,
         stored_values=per_sm * min(rows, m) * columns / splits,
         last_values=rows * columns / splits * (not swap_ab),
+        last_warpgroup_values=rows * columns / splits / warpgroups * (not swap_ab),
         single_tile_rows=weights * (per_sm == 1 and columns > 128),
         multicast_tiles=per_sm * (cluster.size > splits),
         multicast_b_blocks=busiest * (cluster.m > 1),
@@ -180,6 +188,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         resident_scales=per_sm * rows * blocks * swap_ab,
         swap_ab_warpgroups=(warpgroups - 1) * swap_ab,
         stacked_tiles=swap_ab and down > 1,
+        swap_ab_splits=splits > 1 and swap_ab,
         standard_splits=splits > 1 and not swap_ab,
         split_rows=blocks * (box + columns) * (splits > 1 and down > 1),
         large_cluster_blocks=blocks * (splits > 4 and ctas > 0.8 * problem.sms),

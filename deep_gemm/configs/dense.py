@@ -17,6 +17,7 @@ from deep_gemm.configs.swap_ab import SwapAbConfig
 from deep_gemm.configs.tactic import ClusterShape, Tactic
 
 _TRANSPOSED = BF16_NN, BF16_TN, BF16_TT
+_SHORT_K_BLOCKS = 3  # Below the sweeps' range. The start is then most of the time, and the shortest kernel wins.
 
 SWAP_AB = (
     *(SwapAbConfig(rows, 64, FP8, each) for rows in (8, 16, 32, 48, 64) for each in (SPLIT_K, DIRECT)),
@@ -68,7 +69,10 @@ BATCH_SUM = StandardConfig(128, 128, BF16, STAGED_32, name="bmn_bnk_mn_gemm_impl
 
 @lru_cache(maxsize=4096)
 def choose(problem: Problem) -> Tactic:
-    return min(candidates(problem), key=lambda option: cost.microseconds(cost.work_of(problem, option)))
+    options = candidates(problem)
+    if problem.k_blocks <= _SHORT_K_BLOCKS:
+        options = [x for x in options if x.config.epilogue == DIRECT and x.ctas <= 2 * problem.sms] or options
+    return min(options, key=lambda option: cost.microseconds(cost.work_of(problem, option)))
 
 
 def candidates(problem: Problem, shortlist: int | None = 7) -> list[Tactic]:

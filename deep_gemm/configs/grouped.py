@@ -90,10 +90,11 @@ def choose_m_grouped(problem: Problem, signal_columns: int = 0) -> Tactic:
     options = [config for config in options if problem.may_multicast or not config.is_paired]
     rows, few_tiles = _tile_rows(problem), _has_few_tiles(problem)
     config = min(options, key=lambda config: (abs(config.rows - rows), config.columns * (1 if few_tiles else -1)))
-    claims = _claims_tiles(problem)
+    claims = _claims_tiles(problem) and not config.is_paired
     multicast = config.rows > 64 and problem.may_multicast and ceil_div(problem.n, config.columns) % 2 == 0
+    multicast &= not claims and not problem.formats.packed  # There the expander sets the pace, not L2.
     stream_b = problem.m <= config.rows and 2 * problem.batches * problem.m * problem.n <= _STREAMING_OUTPUT_BYTES
-    return m_grouped_tactic(config, problem.sms, multicast and not claims, stream_b)._replace(claims_tiles=claims)
+    return m_grouped_tactic(config, problem.sms, multicast, stream_b)._replace(claims_tiles=claims)
 
 
 def _claims_tiles(problem: Problem) -> bool:
@@ -101,7 +102,7 @@ def _claims_tiles(problem: Problem) -> bool:
 
     Only a long K hides each claim, and the reading of row ids that follows it.
     """
-    if problem.formats != FP8 or problem.m <= ONE_TILE_ROWS or _has_few_tiles(problem):
+    if problem.formats not in (FP8, MXFP4) or problem.m <= ONE_TILE_ROWS or _has_few_tiles(problem):
         return False
     if problem.k_blocks >= _LONG_K_BLOCKS:
         return problem.m <= 640
@@ -120,7 +121,9 @@ def _most_swap_ab_rows(problem: Problem) -> int:
         return 40 if problem.formats == FP8 and not few_tiles else 0
     if problem.epilogue == UNGATED:
         return _SHORT_TILE_ROWS
-    return 96 if problem.k_blocks > _SHORT_K_BLOCKS or not problem.is_linear else 160
+    if problem.k_blocks > _SHORT_K_BLOCKS or not problem.is_linear:
+        return 96
+    return 64 if problem.k_blocks > 2 else 160
 
 
 def _few_rows(problem: Problem) -> Tactic:

@@ -63,7 +63,6 @@ GATHER = _cast(
         factors=POINTER,
         rows=_ROWS,
         columns=_COLUMNS,
-        run=INT32,
     ),
 )
 

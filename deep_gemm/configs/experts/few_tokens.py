@@ -78,6 +78,8 @@ def _split(layer: Layer, limits: Limits, config: SwapAbConfig, room: int) -> Tac
         return columns * splits <= (limits.sms if room <= HALF_SHARED_BYTES else sms_for_clusters(limits.sms, splits))
 
     splits = max(filter(fits, range(1, limits.max_cluster + 1)), default=1)
+    if splits == 1 and config.formats.packed and limits.all_sms and limits.max_cluster > 1 and columns <= limits.sms:
+        return tactic(config, 2 * columns, 2, THIRD_SHARED_BYTES)  # Two CTAs on an SM expand faster than one.
     return tactic(config, columns * splits, splits, room if fits(splits) else THIRD_SHARED_BYTES)
 
 

@@ -74,17 +74,21 @@ def choose(layer: Layer, limits: Limits) -> tuple[Tactic, Tactic]:
 
     up = problem(layer.gate_up, epilogues.GATED if layer.activation.gated else epilogues.UNGATED)
     first, second = grouped.choose_m_grouped(up), grouped.choose_m_grouped(problem(layer.down, epilogues.STAGED_16))
-    if first.config.swap_ab and first.config.rows > WGMMA_M:  # It is slow on popular experts, so it takes only tails.
-        first = grouped.choose_m_grouped(up._replace(m=grouped.ONE_TILE_ROWS))
     if not first.config.swap_ab:
         # Each tile of columns gathers its rows again, whereas the dispatch would copy them once for each pair.
         gathers = up.n <= _MOST_GATHERING_COLUMNS and layer.expected_pairs_per_token >= 2 and not layer.weights_on_input
         gathering = grouped.suitable(grouped.GATHERING, up)
         config = gathering[0] if gathers and gathering else first.config
         first = grouped.m_grouped_tactic(config, limits.sms, False, first.stream_b)
-        claims = (up.m > grouped.ONE_TILE_ROWS or up.formats.packed) and not config.is_paired
-        first = first._replace(claims_tiles=claims)
-    return first, second
+        first = first._replace(claims_tiles=up.m > grouped.ONE_TILE_ROWS and not config.is_paired)
+    return _balanced(first), _balanced(second)
+
+
+def _balanced(tactic: Tactic) -> Tactic:
+    """Popular experts make tiles unequal, and a tall one of MXFP4 is long enough to hide a claim whatever its K."""
+    config = tactic.config
+    claims = config.formats.packed and config.rows > WGMMA_M and not config.is_paired
+    return tactic._replace(claims_tiles=True, even_waves=False) if claims else tactic
 
 
 def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[Step]:
@@ -130,21 +134,18 @@ def steps(layer: Layer, limits: Limits, first: Tactic, second: Tactic) -> list[S
         *scratch,
         Launch(DISPATCH, dispatch, (min(layer.max_tokens, limits.sms),)),  # Every CTA reads all the ids.
         *_first_launches(
-            Gemm(tokens, layer.gate_up, activated), RowGroups(layout, False, sources, claimed[0]), first, layer, limits
+            Gemm(tokens, layer.gate_up, activated), RowGroups(layout, False, sources, claimed[0]), first, limits
         ),
         *second.launches(Gemm(inner, layer.down, down, RowGroups(layout, claimed=claimed[1]), starts_early=True)),
         combine(outputs, rows.address, weights, layer.out, layer.top_k, layer.max_tokens, local_pairs, limits),
     ]
 
 
-def _first_launches(gemm: Gemm, groups: RowGroups, first: Tactic, layer: Layer, limits: Limits) -> list[Step]:
+def _first_launches(gemm: Gemm, groups: RowGroups, first: Tactic, limits: Limits) -> list[Step]:
     """A standard tile expands all its MXFP4 weights however few rows it has, so short ones go to the swap-AB kernel."""
     if first.config.swap_ab or not gemm.formats.packed:
         return first.launches(gemm._replace(groups=groups))
-    short = grouped.choose_m_grouped(Problem.of(gemm, math.ceil(layer.expected_rows), limits))
-    if not short.config.swap_ab:
-        short = grouped.choose_m_grouped(Problem.of(gemm, 1, limits))
-    short = short._replace(even_waves=False)
+    short = grouped.choose_m_grouped(Problem.of(gemm, 1, limits))._replace(even_waves=False)
     whole, tails = (
         groups._replace(tails=Tails(first.config.rows, short.config.rows, takes)) for takes in (False, True)
     )

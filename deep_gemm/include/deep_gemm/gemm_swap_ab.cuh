@@ -62,7 +62,7 @@ private:
     DG_DEVICE static void init_barriers(const ClusterShape& cluster, Shared& shared, int warp) {
         if constexpr (kHasQueue) init_ring(shared.queue.barriers, warp, 1, kMathWarps + 1 + ScaleLoader::kWarps);
         init_ring(shared.barriers, warp, 1 + ScaleLoader::kArrivals, Shape::kMathWarps);
-        if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster);
+        if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster), Scheduler::init(shared.scheduler);
     }
 
     template <class Visit>

@@ -22,9 +22,6 @@ from deep_gemm.ops.strides import dense_copy, has_aligned_rows
 from deep_gemm.reference import training as reference
 from deep_gemm.runtime.results import Result, empty
 
-_LONGEST_RUN = 4  # Of tiles, for one CTA.
-_LEAST_CTAS_PER_SM = 24  # With fewer, longer runs would leave SMs idle at the end.
-
 
 def _rows(rows: int, tiles: int) -> list[Result]:
     """A cast's results are named for the kernel's parameters that point to them."""
@@ -38,7 +35,7 @@ def _columns(name: str, blocks: Tensor, tiles: int) -> list[Result]:
     return [Result(f"{name}.data", (width, count * BLOCK), torch.float8_e4m3fn), scales]
 
 
-def _launch(call: Call, spec: KernelSpec, width: int, given: Values, results: list[Result], run: int = 1) -> Any:
+def _launch(call: Call, spec: KernelSpec, width: int, given: Values, results: list[Result]) -> Any:
     values = {**given, **{each.name: Arg(each.name) for each in results if 0 not in each.shape}}
     for data, scales in zip(results[0::2], results[1::2], strict=False):
         name, (height, length) = data.name.removesuffix(".data"), data.shape
@@ -49,7 +46,7 @@ def _launch(call: Call, spec: KernelSpec, width: int, given: Values, results: li
         )
         values |= under(name, sizes)
     values |= under("tiling", {"blocks": Arg("blocks"), "columns": width})
-    return launch(call, spec, values, (len(call["blocks"]) * ceil_div(width, run * BLOCK),), results)
+    return launch(call, spec, values, (len(call["blocks"]) * ceil_div(width, BLOCK),), results)
 
 
 def _filled(like: Tensor, results: list[Result], values: Sequence[Tensor]) -> Any:
@@ -80,10 +77,8 @@ def gather(
         return _filled(x, results, reference.gather(x, blocks, sources, factors))  # type: ignore[no-any-return]
     if not has_aligned_rows(x):
         return gather(dense_copy(x), *call.args[1:])
-    tiles = len(blocks) * ceil_div(x.shape[1], BLOCK)
-    run = min(max(tiles // (_LEAST_CTAS_PER_SM * call.limits.sms), 1), _LONGEST_RUN)
-    values: Values = {**addresses(call, "x", "sources", "factors"), "row_bytes": 2 * x.stride(0), "run": run * BLOCK}
-    return _launch(call, kernels.GATHER, x.shape[1], values, results, run)  # type: ignore[no-any-return]
+    values: Values = {**addresses(call, "x", "sources", "factors"), "row_bytes": 2 * x.stride(0)}
+    return _launch(call, kernels.GATHER, x.shape[1], values, results)  # type: ignore[no-any-return]
 
 
 def _activated(pre: Tensor, blocks: Tensor, activation: Sequence[float]) -> list[Result]:

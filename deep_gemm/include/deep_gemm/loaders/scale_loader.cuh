@@ -48,10 +48,6 @@ struct alignas(16) BlockScales {
     float rows[Shape::kRows + 4];  // The tile's first row may lie up to three places in.
     float groups[round_up(kGroups, 4)];
 
-    DG_DEVICE const float* rows_from(int byte) const {
-        return reinterpret_cast<const float*>(reinterpret_cast<const uint8_t*>(rows) + byte);
-    }
-
     // A group's scale times a row's. Packed weights have none for a block.
     DG_DEVICE static float product(float of_row, float of_group) {
         return Config::FormatB::kPacked ? of_row : of_row * of_group;

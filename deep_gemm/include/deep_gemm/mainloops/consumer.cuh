@@ -61,9 +61,7 @@ private:
     DG_DEVICE void multiply(const Tile& tile, int k_blocks) {
         int scale_row = Shape::step_row(warp_ / 4, 0) + warp_ % 4 * kWarpRows + fresh_lane_index() / 4;
         if constexpr (Config::FormatA::kScaled) scale_row += Config::ScaleLoader::first_row(tile);
-        int scale_byte = scale_row * sizeof(float);
-        asm("" : "+r"(scale_byte));  // Or each block would multiply again, just before a wgmma.
-        Loop{{reader_, totals_, partial_, scale_byte}}.run(k_blocks, [&](int begin, int end) {
+        Loop{{reader_, totals_, partial_, scale_row}}.run(k_blocks, [&](int begin, int end) {
             if constexpr (kStoresLate) store_previous(begin, end);
         });
     }

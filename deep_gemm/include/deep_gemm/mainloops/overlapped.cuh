@@ -68,7 +68,7 @@ struct OverlappedLoop {
     DG_DEVICE void start(Block& block) {
         block.stage = state.reader.acquire();
         state.reader.start_product(block.stage, 0, block.product);
-        block.scales.load(state.reader.scales(block.stage), state.scale_byte);
+        block.scales.load(state.reader.scales(block.stage), state.scale_row);
     }
 
     DG_DEVICE void release(Block& block) {

@@ -70,7 +70,7 @@ struct PromotingLoop {
     DG_DEVICE Block acquire(bool live) {
         Block block;
         block.stage = live ? state.reader.acquire() : 0;
-        block.scales.load(state.reader.scales(block.stage), state.scale_byte);
+        block.scales.load(state.reader.scales(block.stage), state.scale_row);
         return block;
     }
 };

@@ -6,8 +6,7 @@
 
 namespace deep_gemm {
 
-// Both kinds `load` a stage's scales once, and `promote` each of its steps. `byte` is where the thread's first row
-// lies.
+// Both kinds `load` a stage's scales once, and `promote` each of its steps. `row` is the thread's first row.
 
 // One scale for each row, times one for each group of columns.
 template <class Config, int kRowSteps>
@@ -19,10 +18,10 @@ struct BlockPromotion {
 
     float rows[kRowSteps][2], groups[BlockScales<Config>::kGroups];
 
-    DG_DEVICE void load(const BlockScales<Config>& scales, int byte) {
+    DG_DEVICE void load(const BlockScales<Config>& scales, int row) {
 #pragma unroll
         for (int i = 0; i < 2 * kRowSteps; ++i)
-            rows[i / 2][i % 2] = scales.rows_from(byte)[Shape::step_row(0, i / 2) + i % 2 * 8];
+            rows[i / 2][i % 2] = scales.rows[row + Shape::step_row(0, i / 2) + i % 2 * 8];
 #pragma unroll
         for (int i = 0; i < BlockScales<Config>::kGroups; ++i) groups[i] = scales.groups[i];
     }
@@ -53,10 +52,10 @@ struct ColumnPromotion {
     float2 held[kHeld];
     const float2* columns;
 
-    DG_DEVICE void load(const BlockScales<Config>& scales, int byte) {
+    DG_DEVICE void load(const BlockScales<Config>& scales, int row) {
 #pragma unroll
         for (int i = 0; i < 2 * kRowSteps; ++i)
-            rows[i / 2][i % 2] = scales.rows_from(byte)[Shape::step_row(0, i / 2) + i % 2 * 8];
+            rows[i / 2][i % 2] = scales.rows[row + Shape::step_row(0, i / 2) + i % 2 * 8];
         columns = reinterpret_cast<const float2*>(scales.groups) + lane_index() % 4;
 #pragma unroll
         for (int i = 0; i < kHeld; ++i) held[i] = columns[4 * i];

@@ -74,7 +74,7 @@ struct LoopState {
     StageReader<Config>& reader;
     Values (&totals)[Config::Shape::kSteps];
     Values& partial;  // Only the FP8 loops use this and the next.
-    int scale_byte;   // Of the thread's first row, in a stage's scales.
+    int scale_row;    // Of the thread's first row, in a stage's scales.
 };
 
 }  // namespace deep_gemm

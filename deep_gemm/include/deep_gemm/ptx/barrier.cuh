@@ -62,7 +62,7 @@ struct Barrier {
 };
 
 // Producers wait on `empty` and signal `full`; consumers do the opposite.
-struct StageBarriers {
+struct alignas(16) StageBarriers {
     Barrier full, empty;
 
     DG_DEVICE void init(int producers, int consumers) {

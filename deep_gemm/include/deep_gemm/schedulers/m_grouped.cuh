@@ -15,7 +15,7 @@ struct MGroupedScheduler : SchedulerDefaults {
     using Shape = typename Config::Shape;
 
     static constexpr bool kRaggedRows = true;
-    static constexpr bool kMayClaim = !Shape::kSwapAB && Shape::kRows > kWgmmaM;  // A short tile has no time for it.
+    static constexpr bool kMayClaim = Shape::kRows > kWgmmaM;  // A short tile has no time for it.
 
     // Two launches on packed weights may share a layout of ends. One then takes the tails, and the other the rest.
     struct Tails {

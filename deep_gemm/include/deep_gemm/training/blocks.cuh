@@ -1,5 +1,5 @@
-// Rows that are sorted by expert, in blocks of up to 128. Each expert starts a new block, and a CTA takes one tile
-// of 128 columns from one, or a run of them.
+// Rows that are sorted by expert, in blocks of up to 128. Each expert starts a new block, and a CTA takes 128 columns
+// of one.
 #pragma once
 
 #include <deep_gemm/quantize/patch.cuh>
@@ -24,20 +24,18 @@ struct Tiling {
     int columns;  // A multiple of a patch's.
 };
 
-// The tile in hand. Every thread calls each method.
+// This CTA's tile. Every thread calls each method.
 struct BlockTile {
     int index;  // The block's.
     Block block;
-    int column, columns, end;
+    int column, columns;
 
-    DG_DEVICE explicit BlockTile(const Tiling& tiling, int run = kTileSize) : columns(tiling.columns) {
-        const uint32_t across = ceil_div<uint32_t>(columns, run);
-        index = blockIdx.x / across, column = blockIdx.x % across * run, end = min(column + run, columns);
+    DG_DEVICE explicit BlockTile(const Tiling& tiling) : columns(tiling.columns) {
+        const uint32_t across = ceil_div(columns, kTileSize);
+        index = blockIdx.x / across, column = blockIdx.x % across * kTileSize;
         const Block own = tiling.blocks[index];
         block = {uniform(own.first), uniform(own.rows)};
     }
-
-    DG_DEVICE bool advance() { return (column += kTileSize) < end; }
 
     // Row `i` of this thread's patch, and whether the block has it.
     DG_DEVICE int row(int i) const { return block.first + Patch::down() * Patch::kRows + i; }

@@ -15,7 +15,6 @@ struct Gather {
         const float* factors;  // Null, or what multiplies each row on its way to `columns`.
         Rows rows;
         Columns columns;
-        int run;  // Columns for each CTA, in whole tiles, which share the wait for their rows' places.
     };
 
     static constexpr int kThreads = Patch::kThreads;
@@ -25,16 +24,15 @@ struct Gather {
     static DG_DEVICE void run(const Params& params) {
         wait_for_previous_grid();
         allow_next_grid();
-        BlockTile at(params.tiling, params.run);
+        const BlockTile at(params.tiling);
         if (at.block.rows == 0) return;
         const int source = params.sources ? at.read(params.sources) : at.row(threadIdx.x % Patch::kRows);
         const float factor = params.factors ? at.read(params.factors) : 1;
-        do {
-            Patch patch = at.load(params.x, params.row_bytes, [&](int i) { return at.of_row(source, i); });
-            params.rows.store(patch, at, at.column);
-            if (params.factors) weigh(patch, factor);
-            params.columns.store(patch, at, at.column);
-        } while (at.advance());
+        Patch patch = at.load(params.x, params.row_bytes, [&](int i) { return at.of_row(source, i); });
+
+        params.rows.store(patch, at, at.column);
+        if (params.factors) weigh(patch, factor);
+        params.columns.store(patch, at, at.column);
     }
 
 private:
