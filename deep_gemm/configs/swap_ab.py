@@ -58,8 +58,7 @@ class SwapAbConfig(GemmConfig):
     @property
     def constants(self) -> dict[str, int | str]:
         shape = f"SwapAbShape<{self.warpgroups}, {self.steps}, {self.rows}, {self.stage_blocks}, {self.teams}>"
-        # With up to so many rows, registers hold two expanded blocks.
-        paired = 16 // self.warpgroups if self.ctas_per_sm > 1 else 16 if self.rows * self.warpgroups == 256 else 24
+        paired = 16 // self.warpgroups if self.ctas_per_sm > 1 else 24
         math, producer = (112, 32) if self.warpgroups == 4 else (232, 40) if self.rows > WGMMA_M else (0, 0)
         registers = {"kMathRegisters": math, "kProducerRegisters": producer}
         return {"Shape": shape, "kMinBlocks": self.ctas_per_sm, "kPairedRows": paired, **registers}

@@ -20,7 +20,8 @@ struct SharedWeights {
     // A math warp makes one at the start of each tile.
     DG_DEVICE SharedWeights(const GemmParams<Config>&, const Tile&, int warp) {}
 
-    template <class Stage>
+    // For the loop over so many rows.
+    template <int kRows, class Stage>
     DG_DEVICE TileAddress fragments(const Stage*, TileAddress first, int block, int row) const {
         return block_start<typename Config::FormatB, Config::Shape::kColumns>(first, block).plus_rows(row);
     }
@@ -102,7 +103,7 @@ private:
                 Accumulator<kRows> partials[kTogether];
 #pragma unroll
                 for (int i = 0; i < kTogether; ++i) {
-                    const auto fragments = fragments_of(weights, first + i, step);
+                    const auto fragments = fragments_of<kRows>(weights, first + i, step);
                     begin(partials[i], i == 0 || Weights::kInRegisters);
                     partials[i].template multiply<Config::FormatA::kRowBytes, kBlockK>(fragments, rows_of(first + i));
                 }
@@ -129,15 +130,18 @@ private:
     DG_DEVICE void multiply_bf16(const Weights& weights, Values& total) {
         begin(total, true);
 #pragma unroll
-        for (int i = 0; i < kBlocks; ++i) total.multiply_bf16(fragments_of(weights, i, 0), rows_of(i), true);
+        for (int i = 0; i < kBlocks; ++i)
+            total.multiply_bf16(fragments_of<Shape::kRows>(weights, i, 0), rows_of(i), true);
         cute::warpgroup_commit_batch();
         finish(true);
         total.fence_operand();
     }
 
+    template <int kRows>
     DG_DEVICE auto fragments_of(const Weights& weights, int block, int step) {
-        return weights.fragments(shared_.stages() + ring_.stage, b_.plus_bytes(ring_.stage * sizeof(Stage)), block,
-                                 Shape::step_column(warp_ / 4, step));
+        return weights.template fragments<kRows>(shared_.stages() + ring_.stage,
+                                                 b_.plus_bytes(ring_.stage * sizeof(Stage)), block,
+                                                 Shape::step_column(warp_ / 4, step));
     }
 
     DG_DEVICE TileAddress rows_of(int block) const {
