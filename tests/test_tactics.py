@@ -15,6 +15,7 @@ from deep_gemm.runtime import plan
 from tests import test_swiglu
 from tests.support import moe
 from tests.support.cases import Contiguous, Dense, KGrouped, Masked
+from tests.support.gpu import poison_shared_memory
 from tests.support.settings import sm_budget
 from tests.support.tensors import align
 
@@ -55,6 +56,18 @@ def test_swap_ab(config, force):
         force(dense, "choose", lambda problem, splits=splits: tactic.swap_ab(problem, config, splits))
         dense_case(config, config.rows - 3, 328, 6544, values="integer").run()
         dense_case(config, 2 * config.rows + 1, 203, 2064, dtype=torch.float32, c="separate", bias=torch.float16).run()
+
+
+@named([config for config in dense.SWAP_AB if config.formats.scaled])
+def test_a_stage_that_reaches_past_k_takes_no_stale_scales(config, force):
+    force(dense, "choose", lambda problem: tactic.swap_ab(problem, config))
+    for blocks in (1, 3, 7):
+        case = dense_case(config, config.rows, 8192, blocks * config.formats.a.block_k, values="integer")
+        case.run()  # Loads the kernel, so that nothing comes between the poison and the next launch.
+        case.reset()
+        poison_shared_memory()
+        case.launch()
+        case.check()
 
 
 @named(dense.STANDARD, SPLIT_K)

@@ -64,6 +64,12 @@ def stall():
     torch.cuda._sleep(3_000_000)
 
 
+def poison_shared_memory():
+    """Leave NaNs in every SM's shared memory, for the next kernel: a large GEMM stages its operands there."""
+    nans = torch.full((4096, 4096), -1, dtype=torch.int16, device="cuda").view(torch.bfloat16)
+    torch.mm(nans, nans)
+
+
 def _graph_under_capture():
     stream, status, graph = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), ctypes.c_int(), ctypes.c_void_p()
     driver("cuStreamGetCaptureInfo_v3", stream, ctypes.byref(status), None, ctypes.byref(graph), None, None, None)

@@ -53,9 +53,10 @@ struct ResidentScales : NoScales {
     }
 
     DG_DEVICE static void await(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& tile) {
-        const int live = live_blocks(params, tile);
-#pragma unroll 1  // A block past the end of K counts for nothing.
-        for (int i = threadIdx.x; i < (tile.k_blocks - live) * (kRows + 2); i += kMathThreads)
+        // The main loop takes whole stages. A block past the end of K is all zeros, but stale scales might be NaN.
+        const int live = live_blocks(params, tile), all = round_up<uint32_t>(tile.k_blocks, Shape::kStageBlocks);
+#pragma unroll 1
+        for (int i = threadIdx.x; i < (all - live) * kBlockFloats; i += kMathThreads)
             reinterpret_cast<float*>(blocks(params.geometry, shared) + live)[i] = 0;
         if (!params.scales.a.is_fp32()) widen<kRowStep, 4>(params.scales.a, of_rows(params, shared, tile));
         if (!params.scales.b.is_fp32()) widen<kGroupStep, 1>(params.scales.b, of_groups(params, shared, tile));
