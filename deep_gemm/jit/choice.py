@@ -13,7 +13,7 @@ from deep_gemm.jit.toolchain import Toolchain
 FAST_RELEASE = (12, 9)  # Before it, ptxas schedules the promotion of FP8 sums badly.
 
 _ADVISED_RELEASE = (13, 0)
-_KINDS = ("nvrtc", "nvcc")  # NVRTC wins among equals, since it compiles three times as fast.
+_KINDS = ("nvrtc", "nvcc")  # NVRTC wins among equals, since it compiles up to three times as fast.
 _USE_NVRTC = "DG_JIT_USE_NVRTC"
 # These lie apart from CUDA 12's wheels, so they leave torch's own alone.
 _INSTALL_CUDA_13 = "pip install " + " ".join(
