@@ -78,9 +78,6 @@ class SwapAbConfig(GemmConfig):
 
     def resident_bytes(self, k_blocks: int, splits: int) -> int:
         """The scales that follow the stages."""
-        return (
-            4
-            * (self.rows + 2)
-            * self.blocks_per_split(k_blocks, splits)
-            * (self.scale_loader == loaders.RESIDENT_SCALES)
-        )
+        if self.scale_loader != loaders.RESIDENT_SCALES:
+            return 0
+        return 4 * (self.rows + 2) * self.blocks_per_split(k_blocks, splits)

@@ -20,7 +20,7 @@ from deep_gemm.ops.checks import FLOAT_DTYPES, MAX_SIZE, Checker
 from deep_gemm.ops.gemm import operands, planning
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import linear as reference
-from deep_gemm.runtime.results import Part, Result, ReturningPlan, empty
+from deep_gemm.runtime.results import Part, Result, ReturningPlan, empty, fake_of
 
 _OP = "fp8_linear"
 _check = Checker(_OP)
@@ -54,7 +54,7 @@ def _forward_results(
     ]
 
 
-@operation("linear", label=_OP, fake=lambda *args: empty(args[0], _forward_results(*args)), ranges=no_range)
+@operation("linear", label=_OP, fake=fake_of(_forward_results), ranges=no_range)
 def forward(
     call: Call,
     x: Tensor,
@@ -110,7 +110,7 @@ def _backward_results(
     ]
 
 
-@operation("linear_backward", label=_OP, fake=lambda *args: empty(args[0], _backward_results(*args)), ranges=no_range)
+@operation("linear_backward", label=_OP, fake=fake_of(_backward_results), ranges=no_range)
 def backward(
     call: Call,
     grad: Tensor,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,16 @@ class Result(NamedTuple):
 def empty(like: Tensor, results: Sequence[Result | None]) -> Any:
     """For the reference and for tracing."""
     return tuple(None if result is None else result.empty(like) for result in results)
+
+
+def fake_of(results_of: Callable[..., Sequence[Result | None]]) -> Callable[..., Any]:
+    """The `fake` of an operation whose `ReturningPlan` has the results that follow from its arguments."""
+
+    def fake(*args: Any) -> Any:
+        made = empty(args[0], results_of(*args))
+        return made[0] if len(made) == 1 else made
+
+    return fake
 
 
 class ReturningPlan:

@@ -20,7 +20,7 @@ from deep_gemm.ops.call import Call, no_range
 from deep_gemm.ops.operation import operation
 from deep_gemm.ops.strides import dense_copy, has_aligned_rows
 from deep_gemm.reference import training as reference
-from deep_gemm.runtime.results import Result, empty
+from deep_gemm.runtime.results import Result, empty, fake_of
 
 
 def _rows(rows: int, tiles: int) -> list[Result]:
@@ -60,7 +60,7 @@ def _gathered(
     return [*_rows(count, tiles if rows else 0), *_columns("columns", blocks, tiles if columns else 0)]
 
 
-@operation("experts_gather", fake=lambda *args: empty(args[0], _gathered(*args)), ranges=no_range)
+@operation("experts_gather", fake=fake_of(_gathered), ranges=no_range)
 def gather(
     call: Call,
     x: Tensor,
@@ -85,9 +85,7 @@ def _activated(pre: Tensor, blocks: Tensor, activation: Sequence[float]) -> list
     return _rows(pre.shape[0], ceil_div(pre.shape[1] // (1 + activations.unpack(activation).gated), BLOCK))
 
 
-@operation(
-    "experts_activate", label="fp8_experts", fake=lambda *args: empty(args[0], _activated(*args)), ranges=no_range
-)
+@operation("experts_activate", label="fp8_experts", fake=fake_of(_activated), ranges=no_range)
 def activate(call: Call, pre: Tensor, blocks: Tensor, activation: Sequence[float]) -> tuple[Tensor, Tensor]:
     """Casts the activation of the first product by rows."""
     results, constants = _activated(*call.args), activations.unpack(activation)
@@ -118,12 +116,7 @@ def _differentiated(
     ]
 
 
-@operation(
-    "experts_activate_backward",
-    label="fp8_experts",
-    fake=lambda *args: empty(args[0], _differentiated(*args)),
-    ranges=no_range,
-)
+@operation("experts_activate_backward", label="fp8_experts", fake=fake_of(_differentiated), ranges=no_range)
 def activate_backward(
     call: Call,
     pre: Tensor,

@@ -17,7 +17,7 @@ from deep_gemm.ops.call import Call, no_range
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import training as reference
 from deep_gemm.reference.moe import local_experts
-from deep_gemm.runtime.results import Result, empty
+from deep_gemm.runtime.results import Result, fake_of
 
 
 def most_blocks(rows: int, groups: int) -> int:
@@ -34,7 +34,7 @@ def _sorted(ids: Tensor, weights: Tensor, expert_map: Tensor | None, experts: in
     ]
 
 
-@operation("experts_sort", label="fp8_experts", fake=lambda *args: empty(args[0], _sorted(*args)), ranges=no_range)
+@operation("experts_sort", label="fp8_experts", fake=fake_of(_sorted), ranges=no_range)
 def sort(
     call: Call, ids: Tensor, weights: Tensor, expert_map: Tensor | None, experts: int, first_expert: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -55,7 +55,7 @@ def _divided(offsets: Tensor, rows: int, op: str) -> list[Result]:
     return [Result("ends", (groups,), torch.int32), Result("blocks", (most_blocks(rows, groups), 2), torch.int32)]
 
 
-@operation("experts_divide", fake=lambda *args: empty(args[0], _divided(*args)), ranges=no_range)
+@operation("experts_divide", fake=fake_of(_divided), ranges=no_range)
 def divide(call: Call, offsets: Tensor, rows: int, op: str) -> tuple[Tensor, Tensor]:
     """The groups' ends, in order and within `rows`; and the first row and the height of each block."""
     count = most_blocks(rows, len(offsets))
@@ -84,17 +84,17 @@ def zero_tail(call: Call, d: Tensor, ends: Tensor) -> None:
     call.run([Launch(kernels.ZERO_TAIL, values, (min(len(d), call.limits.sms),))])
 
 
-def _combined(outputs: Tensor, rows: Tensor, weights: Tensor | None, share: float) -> Result:
-    return Result("y", (rows.shape[0], outputs.shape[1]), outputs.dtype)
+def _combined(outputs: Tensor, rows: Tensor, weights: Tensor | None, share: float) -> list[Result]:
+    return [Result("y", (rows.shape[0], outputs.shape[1]), outputs.dtype)]
 
 
-@operation("experts_combine", label="fp8_experts", fake=lambda *args: _combined(*args).empty(args[0]), ranges=no_range)
+@operation("experts_combine", label="fp8_experts", fake=fake_of(_combined), ranges=no_range)
 def combine(call: Call, outputs: Tensor, rows: Tensor, weights: Tensor | None, share: float) -> Tensor:
     """Each token's sum over its rows of `outputs`, times `weights`. About a `share` of the pairs have a row."""
     if not call.on_gpu:
         return reference.combine(outputs, rows, weights)
-    result, (tokens, top_k) = _combined(*call.args), rows.shape
-    y = View(Arg("y"), "bfloat16", result.shape, (outputs.shape[1], 1))
+    results, (tokens, top_k) = _combined(*call.args), rows.shape
+    y = View(Arg("y"), "bfloat16", results[0].shape, (outputs.shape[1], 1))
     views = call.view("outputs"), Arg("rows"), call.optional_view("weights"), y
     spec, values, grid, *_ = sorted_pairs.combine(*views, top_k, tokens, top_k * share, call.limits)
-    return launch(call, spec, values, grid, [result])  # type: ignore[no-any-return]
+    return launch(call, spec, values, grid, results)  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ from deep_gemm.ops.call import Call, dtype_name, no_range
 from deep_gemm.ops.operation import operation
 from deep_gemm.ops.strides import aligned_copy, has_aligned_rows
 from deep_gemm.reference import training as reference
-from deep_gemm.runtime.results import Result, empty
+from deep_gemm.runtime.results import Result, empty, fake_of
 
 
 def _results(
@@ -32,7 +32,7 @@ def _results(
     ]
 
 
-@operation("experts_cast_weights", fake=lambda *args: empty(args[0], _results(*args)), ranges=no_range)
+@operation("experts_cast_weights", fake=fake_of(_results), ranges=no_range)
 def cast(
     call: Call,
     w: Tensor,
