@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.support.gpu import poison_shared_memory
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "heavy: uses gigabytes or a subprocess; deselect it under compute-sanitizer")
@@ -21,6 +23,13 @@ def _why_no_hopper():
     if torch.cuda.get_device_capability() != (9, 0):
         return f"needs a Hopper GPU, and this one is {torch.cuda.get_device_name()}"
     return None
+
+
+@pytest.fixture(autouse=True)
+def _stale_shared_memory(request):
+    """A kernel that uses shared memory before it writes it then fails every time, not just after some other test."""
+    if request.node.get_closest_marker("gpu"):
+        poison_shared_memory()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
