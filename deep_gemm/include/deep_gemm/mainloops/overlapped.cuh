@@ -65,10 +65,11 @@ struct OverlappedLoop {
         }
     }
 
+    // The scales come first, or ptxas would read them between two wgmmas and leave the tensor cores waiting.
     DG_DEVICE void start(Block& block) {
         block.stage = state.reader.acquire();
-        state.reader.start_product(block.stage, 0, block.product);
         block.scales.load(state.reader.scales(block.stage), state.scale_row);
+        state.reader.start_product(block.stage, 0, block.product);
     }
 
     DG_DEVICE void release(Block& block) {
