@@ -80,6 +80,16 @@ def test_divide(offsets):
     assert_same(*both(routing.divide, torch.tensor(list(offsets), dtype=torch.int32), 1000, OP))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("tokens", "top_k", "parts"), [(0, 2, 1), (1, 1, 1), (333, 3, 7)])
+def test_routing_gradient(tokens, top_k, parts, dtype):
+    rows = torch.randperm(tokens * top_k, dtype=torch.int32).view(tokens, top_k)
+    dots = torch.randn(tokens * top_k, parts)
+    dots[rows[1::4].flatten()], rows[1::4] = torch.nan, -1
+    assert_same(*both(lambda *args: [routing.gradient(*args)], dots, rows, dtype))
+
+
 @pytest.mark.parametrize("end", [0, 299, 700])
 def test_zero_tail(device, end):
     d = torch.ones(700, 264, dtype=torch.bfloat16, device=device)

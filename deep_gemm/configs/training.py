@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from deep_gemm.configs import quantize
 from deep_gemm.configs.epilogues import ACTIVATION
-from deep_gemm.configs.params import GROUP_LAYOUT, SCALES
+from deep_gemm.configs.params import GROUP_LAYOUT, MATRIX, SCALES
 from deep_gemm.configs.schedulers import CHOICES
 from deep_gemm.configs.tiles import DESTINATION, SOURCE, TILE_SIZE, patches_across
 from deep_gemm.jit.layout import INT32, INT64, POINTER, Struct
@@ -42,6 +42,14 @@ DIVIDE = KernelSpec(
     config=(),
     params=Struct.of(layout=GROUP_LAYOUT, ends=POINTER, blocks=POINTER, count=INT32),
     threads=32,
+)
+ROUTING_GRADIENT = KernelSpec(
+    name="experts_routing_gradient",
+    headers=_ROUTING,
+    template="training::RoutingGradient",
+    config=(),
+    params=Struct.of(dots=POINTER, rows=POINTER, result=MATRIX, pairs=INT32, parts=INT32),
+    threads=256,
 )
 ZERO_TAIL = KernelSpec(
     name="experts_zero_tail",
@@ -111,4 +119,5 @@ CAST_WEIGHTS = {
 
 
 def all_specs() -> list[KernelSpec]:
-    return [SORT, DIVIDE, ZERO_TAIL, GATHER, *ACTIVATE.values(), *ACTIVATE_BACKWARD.values(), *CAST_WEIGHTS.values()]
+    routing = SORT, DIVIDE, ROUTING_GRADIENT, ZERO_TAIL
+    return [*routing, GATHER, *ACTIVATE.values(), *ACTIVATE_BACKWARD.values(), *CAST_WEIGHTS.values()]

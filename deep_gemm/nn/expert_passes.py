@@ -76,7 +76,7 @@ class Experts(torch.autograd.Function):
         del pre, grad_inner, results
 
         if of_weights:
-            grad_weights = _routing_gradient(dots, rows, ends, grad, bias_down).to(ctx.weights_dtype)
+            grad_weights = _routing_gradient(dots, rows, ends, grad, bias_down, ctx.weights_dtype)
         if of_bias_down:
             grad_bias_down = second.bias_gradient(grad_columns, bias_down.dtype)
         if of_down:
@@ -133,10 +133,12 @@ def _input_columns(x: Tensor, blocks: Tensor, sources: Tensor | None, op: str) -
     return casts.gather(x, blocks, sources, None, False, True, op)[2:]
 
 
-def _routing_gradient(dots: Tensor, rows: Tensor, ends: Tensor, grad: Tensor, bias_down: Tensor | None) -> Tensor:
+def _routing_gradient(
+    dots: Tensor, rows: Tensor, ends: Tensor, grad: Tensor, bias_down: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     """The dot product of `grad` with each pair's output, which was not kept: `dots` has all of it but the bias."""
-    result = dots.sum(dim=1)[rows]
-    if bias_down is not None:
-        experts = torch.searchsorted(ends, rows, right=True)
-        result = result + (grad @ bias_down.to(grad.dtype).contiguous().T).gather(1, experts)
-    return torch.where(rows >= 0, result, 0)
+    if bias_down is None:
+        return routing.gradient(dots, rows, dtype)
+    experts = torch.searchsorted(ends, rows, right=True)
+    of_bias = (grad @ bias_down.to(grad.dtype).contiguous().T).gather(1, experts)
+    return (routing.gradient(dots, rows, torch.float32) + torch.where(rows >= 0, of_bias, 0)).to(dtype)

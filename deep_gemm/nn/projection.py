@@ -44,7 +44,7 @@ class Projection:
             (data, scales), format = self._cast(transposed=False), "e4m3"
         evenly_spaced = self._part_rows % BLOCK == 0 or scales.shape[1] == self._n  # A GEMM knows no other scales.
         parts = 1 if evenly_spaced else self._form.parts
-        return self._multiply((x[0][:, : self._k], x[1]), data, scales, format, bias, parts)
+        return self._multiply((_narrow(x[0], 1, 0, self._k), x[1]), data, scales, format, bias, parts)
 
     def input_gradient(self, grad: Quantized) -> Tensor:
         """`grad @ weight` in BF16."""
@@ -52,7 +52,7 @@ class Projection:
 
     def weight_gradient(self, grad: Quantized, x: Quantized) -> Tensor:
         """`grad.T @ x`, as the weight orders its rows."""
-        return self._sum(grad, (x[0][: self._k], x[1][: self._k]), self._data.dtype, self._form.interleaved)
+        return self._sum(grad, _rows(x, 0, self._k), self._data.dtype, self._form.interleaved)
 
     def bias_gradient(self, grad: Quantized, dtype: torch.dtype) -> Tensor:
         """A bias is a weight whose input is 1. Eight such inputs make the narrowest rows that TMA can store."""
@@ -77,6 +77,14 @@ class Projection:
         for part in range(parts):
             first = part * ceil_div(rows, BLOCK) * BLOCK
             d = result[:, part::parts] if interleaved else products.part_of(result, part, parts)
-            data, scales = grad[0][first : first + rows], grad[1][first : first + rows]
-            products.weight_gradient(data, scales, *x, self._ends, d, self._form.op)
+            products.weight_gradient(*_rows(grad, first, rows), *x, self._ends, d, self._form.op)
         return result
+
+
+def _rows(x: Quantized, first: int, count: int) -> Quantized:
+    return _narrow(x[0], 0, first, count), _narrow(x[1], 0, first, count)
+
+
+def _narrow(x: Tensor, dim: int, first: int, count: int) -> Tensor:
+    """The host's time limits a small step, so a whole tensor gets no view."""
+    return x if count == x.shape[dim] else x.narrow(dim, first, count)

@@ -39,6 +39,13 @@ def combine(outputs: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
     return y.to(outputs.dtype)
 
 
+def routing_gradient(dots: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    total = dots.new_zeros(len(dots))
+    for part in dots.T:
+        total += part
+    return torch.where(rows >= 0, total[rows], 0).to(dtype)
+
+
 def gather(x: Tensor, blocks: Tensor, sources: Tensor | None, factors: Tensor | None) -> tuple[Tensor, ...]:
     x = x if sources is None else x[sources.clamp(0, len(x) - 1)]
     weighted = x if factors is None else (x * factors[:, None]).bfloat16()

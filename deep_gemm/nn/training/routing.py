@@ -10,10 +10,10 @@ from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.experts import sorted_pairs
 from deep_gemm.configs.gemm import Choices
 from deep_gemm.configs.launch import Arg, Launch, Values, View, under
-from deep_gemm.configs.params import BLOCK, GroupLayout, LayoutKind
+from deep_gemm.configs.params import BLOCK, GroupLayout, LayoutKind, matrix_values
 from deep_gemm.configs.schedulers import choices_values
-from deep_gemm.nn.training.launching import launch
-from deep_gemm.ops.call import Call, no_range
+from deep_gemm.nn.training.launching import addresses, launch
+from deep_gemm.ops.call import Call, dtype_name, no_range
 from deep_gemm.ops.operation import operation
 from deep_gemm.reference import training as reference
 from deep_gemm.reference.moe import local_experts
@@ -98,3 +98,18 @@ def combine(call: Call, outputs: Tensor, rows: Tensor, weights: Tensor | None, s
     views = call.view("outputs"), Arg("rows"), call.optional_view("weights"), y
     spec, values, grid, *_ = sorted_pairs.combine(*views, top_k, tokens, top_k * share, call.limits)
     return launch(call, spec, values, grid, results)  # type: ignore[no-any-return]
+
+
+def _gradient(dots: Tensor, rows: Tensor, dtype: torch.dtype) -> list[Result]:
+    return [Result("result", tuple(rows.shape), dtype)]
+
+
+@operation("experts_routing_gradient", label="fp8_experts", fake=fake_of(_gradient), ranges=no_range)
+def gradient(call: Call, dots: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """The sum of each pair's row of `dots`, or zero if it has no row."""
+    if not call.on_gpu:
+        return reference.routing_gradient(dots, rows, dtype)
+    pairs, spec = rows.numel(), kernels.ROUTING_GRADIENT
+    result = under("result", matrix_values(View(Arg("result"), dtype_name(dtype), (1, pairs), (pairs, 1))))
+    values = {**addresses(call, "dots", "rows"), **result, "pairs": pairs, "parts": dots.shape[1]}
+    return launch(call, spec, values, (ceil_div(pairs, spec.threads),), _gradient(*call.args))  # type: ignore[no-any-return]

@@ -78,6 +78,34 @@ struct Divide {
     }
 };
 
+// The gradient of each pair's routing weight: the sum of its row of `dots`, or zero if it has no row.
+template <class Config>
+struct RoutingGradient {
+    struct Params {
+        const float* dots;  // [pairs, parts]
+        const int* rows;    // [pairs]
+        Matrix result;      // One row of all the pairs.
+        int pairs, parts;
+    };
+
+    static constexpr int kThreads = 256;
+    static constexpr int kMinBlocks = 1;
+    static constexpr int kSharedBytes = 0;
+
+    static DG_DEVICE void run(const Params& params) {
+        const int pair = blockIdx.x * kThreads + threadIdx.x;
+        wait_for_previous_grid();
+        allow_next_grid();
+        if (pair >= params.pairs) return;
+        const int row = params.rows[pair];
+        float sum = 0;
+#pragma unroll 4
+        for (int part = 0; part < params.parts && row != moe::kSkipped; ++part)
+            sum += params.dots[int64_t(row) * params.parts + part];
+        params.result.store(0, 0, pair, pair + 1, {sum});
+    }
+};
+
 // Zeroes the rows past the last group, which no GEMM writes.
 template <class Config>
 struct ZeroTail {
