@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
 
 from deep_gemm.configs import cost, params, tactic
@@ -24,6 +25,7 @@ SWAP_AB = (
     *(SwapAbConfig(rows, 128, FP8, each) for rows in (8, 16) for each in (SPLIT_K, DIRECT)),
     SwapAbConfig(64, 128, FP8, DIRECT),
     *(SwapAbConfig(rows, 64, FP8_32X32, SPLIT_K) for rows in (8, 16, 32, 64)),
+    SwapAbConfig(64, 64, FP8_32X32, DIRECT),
     *(SwapAbConfig(rows, 64, MXFP4, SPLIT_K) for rows in (8, 16, 32, 64)),
     *(SwapAbConfig(rows, 128, MXFP4, SPLIT_K) for rows in (8, 16)),
     *(SwapAbConfig(rows, 64, BF16, SPLIT_K) for rows in (8, 16, 32, 64)),
@@ -90,8 +92,9 @@ def _swap_ab(problem: Problem, splits: list[int]) -> Iterator[Tactic]:
     for config in configs:
         if config.rows != rows and not 32 == config.rows < problem.m:
             continue
+        unsplit = DIRECT if replace(config, epilogue=DIRECT) in configs else SPLIT_K  # The first starts sooner.
         for count in splits:
-            if config.epilogue != (DIRECT if count == 1 and problem.formats == FP8 else SPLIT_K):  # It starts sooner.
+            if config.epilogue != (unsplit if count == 1 else SPLIT_K):
                 continue
             limit = problem.sms if not problem.limits.all_sms else 3 * problem.sms if count > 1 else 2**31 - 1
             if _tiles(problem, config) * count > limit:

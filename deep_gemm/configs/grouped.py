@@ -41,6 +41,7 @@ SWAP_AB = tuple(
         (FP8, STAGED_16, 64, 128),
         (FP8, GATED, 64, 256),
         (FP8, UNGATED, 64, 128),
+        (MXFP4, STAGED_16, 32, 512),
         (MXFP4, STAGED_16, 64, 128),
         (MXFP4, STAGED_16, 64, 256),
         (MXFP4, STAGED_16, 112, 256),
@@ -121,13 +122,16 @@ def _most_swap_ab_rows(problem: Problem) -> int:
         return 40 if problem.formats == FP8 and not few_tiles else 0
     if problem.epilogue == UNGATED:
         return _SHORT_TILE_ROWS
-    if problem.k_blocks > _SHORT_K_BLOCKS or not problem.is_linear:
+    if problem.k_blocks > 2 * _SHORT_K_BLOCKS or not problem.is_linear:
         return 96
-    return 64 if problem.k_blocks > 2 else 160
+    return 56 if 2 < problem.k_blocks <= _SHORT_K_BLOCKS else 80
 
 
 def _few_rows(problem: Problem) -> Tactic:
     options = suitable(SWAP_AB, problem._replace(epilogue=epilogues.SWAP_AB[problem.epilogue]))
+    # The widest tile spreads a tile's fixed costs, which count at short K. It must hold nearly every group.
+    if problem.k_blocks > _SHORT_K_BLOCKS or problem.m > 20 or problem.batches * (problem.n // 512) < 4 * problem.sms:
+        options = [config for config in options if config.columns < 512]
     few_tiles = problem.batches * ceil_div(problem.n, 128) <= problem.sms
     tall = problem.m > _SHORT_TILE_ROWS and (problem.k_blocks >= _MIDDLE_K_BLOCKS or not problem.is_linear)
     config = min(
@@ -143,7 +147,7 @@ def _tile_rows(problem: Problem) -> int:
     if problem.m <= ONE_TILE_ROWS:
         return 64 if problem.m <= _SHORT_TILE_ROWS else 128
     if problem.formats.packed:
-        return 256 if problem.k_blocks > _SHORT_K_BLOCKS and (problem.is_linear or problem.m > 160) else 128
+        return 256 if problem.m > 160 or (problem.is_linear and problem.k_blocks > _SHORT_K_BLOCKS) else 128
     if not problem.formats.scaled:
         return 256 if problem.m <= 320 else 128
     return 256 if 150 < problem.m <= 224 and not _claims_tiles(problem) else 192

@@ -19,6 +19,7 @@ _GEOMETRY = Struct.of(
     cluster=Struct.of(m=INT32, n=INT32, k=INT32),
     starts_early=INT32,
 )
+_SINK_BYTES = 16
 _TILE_QUEUE_BYTES = 48 * loaders.TILE_QUEUE_DEPTH
 
 
@@ -113,7 +114,7 @@ class GemmConfig(ABC):
             plugin.shared_bytes(self, stages)
             for plugin in (self.epilogue, self.scale_loader, self.scheduler, self.expander)
         ]
-        parts = *owned, self.handover_bytes, 16 * stages, queue
+        parts = *owned, self.handover_bytes, _SINK_BYTES, 16 * stages, queue
         end = 0
         for size in parts:  # An empty struct takes a byte, and the others start at a multiple of 16.
             end = align(end, 16) + size if size else end + 1

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from deep_gemm.configs import loaders, mainloops, params, schedulers
 from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.formats import FP8_32X32
 from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.params import WGMMA_M
 
@@ -49,7 +50,15 @@ class SwapAbConfig(GemmConfig):
         """That the registers allow."""
         if isinstance(self.row_loader, loaders.Casting):
             return 2 if self.formats.packed else 3
-        return 1 if self.row_loader else 2
+        # With a scale for each 32 values of K, promoting so many rows needs more warps to hide its waits.
+        return 1 if self.row_loader else 3 if self.formats == FP8_32X32 and self.rows == WGMMA_M else 2
+
+    @property
+    def paired_rows(self) -> int:
+        """The most rows for which the registers hold the products of several blocks of K."""
+        if self.formats.packed:
+            return 16 // self.warpgroups if self.ctas_per_sm > 1 else 24
+        return 32 if self.ctas_per_sm > 2 else self.rows
 
     @property
     def threads(self) -> int:
@@ -58,10 +67,9 @@ class SwapAbConfig(GemmConfig):
     @property
     def constants(self) -> dict[str, int | str]:
         shape = f"SwapAbShape<{self.warpgroups}, {self.steps}, {self.rows}, {self.stage_blocks}, {self.teams}>"
-        paired = 16 // self.warpgroups if self.ctas_per_sm > 1 else 24
         math, producer = (112, 32) if self.warpgroups == 4 else (232, 40) if self.rows > WGMMA_M else (0, 0)
         registers = {"kMathRegisters": math, "kProducerRegisters": producer}
-        return {"Shape": shape, "kMinBlocks": self.ctas_per_sm, "kPairedRows": paired, **registers}
+        return {"Shape": shape, "kMinBlocks": self.ctas_per_sm, "kPairedRows": self.paired_rows, **registers}
 
     @property
     def scale_loader(self) -> loaders.ScaleLoader:

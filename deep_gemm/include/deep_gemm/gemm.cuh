@@ -37,12 +37,11 @@ struct Gemm {
         const ClusterShape& cluster = params.geometry.cluster;
         const int warp = warp_index(), role = warp - Shape::kMathWarps;
         Tile first{};  // If it can be known now. Through the queue it would reach the loaders 1000 clocks later.
-        if (role > kPaddingFiller) {
+        if (role >= 0) {
             if constexpr (!Scheduler::kReadsLayout) first = Scheduler::tile(params, 0);
         } else if (warp < 4) {
             init_barriers(cluster, shared, warp);
-        } else if (role == kPaddingFiller && cute::elect_one_sync()) {
-            params.loader.prefetch_descriptors();
+            if (warp == 1 && cute::elect_one_sync()) params.loader.prefetch_descriptors();
         }
         const bool in_cluster = cluster.size() > 1;
         publish_barriers(in_cluster);
@@ -71,7 +70,7 @@ private:
     // Nested, since a chain of four would become a jump table, which must first come from memory.
     DG_DEVICE static void produce(const Params& params, Shared& shared, int role, const Tile& first) {
         if (role < kScaleLoader && (role == kTileScheduler || ScaleLoader::kWarps < 2)) {
-            role == kPaddingFiller ? fill_padding(params) : schedule(params, shared, first);
+            role == kPaddingFiller ? fill_padding(params, shared, first) : schedule(params, shared, first);
         } else if (role <= kScaleLoader) {
             if constexpr (ScaleLoader::kWarps > 0) ScaleLoader::run(params, shared, first, role == kPaddingFiller);
         } else if (role == kOperandLoader || !Expander::kWarps) {
@@ -81,7 +80,8 @@ private:
         }
     }
 
-    DG_DEVICE static void fill_padding(const Params& params) {
+    DG_DEVICE static void fill_padding(const Params& params, Shared& shared, const Tile& first) {
+        ScaleLoader::help_start(params, shared, first);
         if (cute::elect_one_sync()) {
             if (params.loader.tail_box_rows) params.loader.tail.prefetch_descriptor();
             Epilogue::prefetch_descriptors(params.epilogue);

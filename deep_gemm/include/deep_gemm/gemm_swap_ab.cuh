@@ -65,6 +65,7 @@ private:
         if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster), Scheduler::init(shared.scheduler);
     }
 
+    // Calls `visit` with a tile in registers, and with the same in the queue.
     template <class Visit>
     DG_DEVICE static void for_each_tile(Shared& shared, const Tile& only, Visit visit) {
         if constexpr (kHasQueue) {
@@ -73,11 +74,11 @@ private:
             for (uint32_t index = 0;; tile = shared.queue.wait(++index)) {
                 tile = tile.in_uniform_registers();
                 if (tile.rows == Tile::kNoMore) break;
-                visit(tile);
+                visit(tile, shared.queue[index]);
                 shared.queue.release(index);
             }
         } else {
-            visit(only);
+            visit(only, only);
         }
     }
 
@@ -91,14 +92,12 @@ private:
             wait_for_previous_grid();
 #pragma unroll
             for (int step = 0; step < Shape::kSteps && team == 0; ++step) epilogue.store(tile, step, totals);
-#pragma unroll
-            for (auto& total : totals) total = {};
         };
-        for_each_tile(shared, only, [&](const Tile& tile) {
-            if (team == 0) epilogue.begin(tile);
+        for_each_tile(shared, only, [&](const Tile& tile, const Tile& queued) {
             ScaleLoader::await(params, shared, tile);
             loop.run(tile, totals);
-            if constexpr (!Scheduler::kSumsTiles) store(tile);
+            // Read again, which spares the main loop its registers.
+            if constexpr (!Scheduler::kSumsTiles) store(kHasQueue ? queued.in_uniform_registers() : tile);
         });
         if constexpr (Scheduler::kSumsTiles) store(Scheduler::output_tile(params));
         if (team == 0) epilogue.finish();
@@ -119,7 +118,7 @@ private:
     DG_DEVICE static void produce(const Params& params, Shared& shared, const Tile& only, int role) {
         if (role == kOperandLoader) {
             Loader loader(params, shared);
-            for_each_tile(shared, only, [&](const Tile& tile) { loader.load(tile); });
+            for_each_tile(shared, only, [&](const Tile& tile, const Tile&) { loader.load(tile); });
             loader.finish();
         } else if constexpr (kHasQueue) {
             if (role == kTileScheduler) return schedule(params, shared);

@@ -21,8 +21,8 @@ struct ActivationBase : EpilogueDefaults {
 
     using Params = ActivationParams;
 
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile) {
-        params.terms.prefetch<Config, kGated>(tile);
+    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, float4& sink) {
+        params.terms.prefetch<Config>(tile, sink);
     }
 
 protected:

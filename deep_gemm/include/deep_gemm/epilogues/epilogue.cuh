@@ -25,14 +25,11 @@ struct EpilogueDefaults {
     template <class Params>
     DG_DEVICE static void on_load(const Params&, const Tile&, int blocks_left) {}
     template <class Params>
-    DG_DEVICE static void prefetch(const Params&, const Tile&) {}
+    DG_DEVICE static void prefetch(const Params&, const Tile&, float4& sink) {}
 
     // A whole warp calls this for a row of padding.
     template <class Params>
     DG_DEVICE static void zero_row(const Params&, int row) {}
-
-    // The swap-AB kernel calls this before it multiplies a tile.
-    DG_DEVICE void begin(const Tile&) {}
 
     DG_DEVICE void finish() {}
 };
@@ -85,12 +82,13 @@ struct ColumnTerms {
     }
 
     // Starts a tile's terms on their way to L1 while its last stages travel. A whole warp calls this.
-    template <class Config, bool kGated>
-    DG_DEVICE void prefetch(const Tile& tile) const {
-        if (!Config::Scheduler::kReadsLayout || Config::Scheduler::kGroupsAlongK || are_trivial<Config>()) return;
-        const int row = b_row<kGated>(min(tile.column + 8 * lane_index() % Config::Shape::kColumns, n - 1), n);
-        if (bias.data) prefetch_to_l1(bias.at(tile.b_batch, 0, row));
-        if (kHasScales<Config> && scales.data) prefetch_to_l1(scales.at(tile.b_batch, row, 0));
+    template <class Config>
+    DG_DEVICE void prefetch(const Tile& tile, float4& sink) const {
+        if (Config::Scheduler::kGroupsAlongK || are_trivial<Config>()) return;
+        for_each_eighth_row_of_b<Config>(tile, n, [&](int row) {
+            if (bias.data) load_to_l1(bias.at(tile.b_batch, 0, row), sink);
+            if (kHasScales<Config> && scales.data) load_to_l1(scales.at(tile.b_batch, row, 0), sink);
+        });
     }
 
 private:

@@ -25,6 +25,10 @@ public:
 
     DG_DEVICE static void init(Shared& shared, const ClusterShape& cluster) { shared.init(cluster.k); }
 
+    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, float4& sink) {
+        params.output.terms.template prefetch<Config>(tile, sink);
+    }
+
     DG_DEVICE SplitKEpilogue(const Params& params, const Geometry& geometry, Shared& shared, int warp)
         : output_(params.output),
           sum_(shared, warp, geometry.cluster.k),

@@ -85,8 +85,8 @@ public:
         }
     }
 
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile) {
-        params.output.terms.template prefetch<Config, false>(tile);
+    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, float4& sink) {
+        params.output.terms.template prefetch<Config>(tile, sink);
     }
 
     // Shared memory must outlive TMA's reads of it.

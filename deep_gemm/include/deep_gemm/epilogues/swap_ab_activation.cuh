@@ -12,9 +12,6 @@ template <class Config, bool kHasGate>
 class SwapAbActivation : public ActivationBase<Config, kHasGate> {
     using Base = ActivationBase<Config, kHasGate>;
 
-public:
-    DG_DEVICE void begin(const Tile& tile) { terms_.begin(tile); }
-
 protected:
     using Shape = typename Config::Shape;
     using Totals = typename Shape::Values[Shape::kSteps];

@@ -10,21 +10,14 @@ class SwapAbTerms {
     using Shape = typename Config::Shape;
 
     static constexpr bool kHasScales = ColumnTerms::kHasScales<Config>;
-    // They travel while the tile is multiplied, unless expanding the weights takes the registers for that.
-    static constexpr bool kEarly = !Config::FormatB::kPacked;
 
 public:
     DG_DEVICE SwapAbTerms(const ColumnTerms& terms, int warp)
         : terms_(terms), warp_(warp), exist_(!terms.are_trivial<Config>() || terms.alpha != 1) {}
 
-    DG_DEVICE void begin(const Tile& tile) {
-#pragma unroll
-        for (int step = 0; step < Shape::kSteps && kEarly && exist_; ++step) held_[step] = load(tile, step);
-    }
-
     DG_DEVICE void apply(const Tile& tile, int step, typename Shape::Values& values) const {
         if (!exist_) return;
-        const Bits bits = kEarly ? held_[step] : load(tile, step);
+        const Bits bits = load(tile, step);
         float factors[2], offsets[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -56,7 +49,6 @@ private:
     const ColumnTerms& terms_;
     const int warp_;
     const bool exist_;
-    Bits held_[Shape::kSteps] = {};
 };
 
 }  // namespace deep_gemm

@@ -22,6 +22,10 @@ struct NoScales {
     template <class... Arguments>
     DG_DEVICE static void prefetch(const Arguments&...) {}
 
+    // An idle producer warp of the standard kernel calls this with `(params, shared, first_tile)`, as `run` begins.
+    template <class... Arguments>
+    DG_DEVICE static void help_start(const Arguments&...) {}
+
     // The math warps of a swap-AB CTA that has one tile call these with `(params, shared, tile)`: the first as early
     // as they can, and the second before they multiply.
     template <class... Arguments>
@@ -61,8 +65,7 @@ struct alignas(16) BlockScales {
 // Of packed weights, whose scales of `b` are one for each row. A whole warp calls this.
 template <class Config>
 DG_DEVICE void prefetch_row_scales(const Scales& scales, const Tile& tile, int n) {
-    const int column = tile.column + 8 * fresh_lane_index() % Config::Shape::kColumns;
-    prefetch_to_l2(scales.at(tile.b_batch, min(b_row<Config::Epilogue::kGated>(column, n), n - 1), 0));
+    for_each_eighth_row_of_b<Config>(tile, n, [&](int row) { prefetch_to_l2(scales.at(tile.b_batch, row, 0)); });
 }
 
 // Brings the scale of `b` for each of a tile's groups. Each lane reads those of one block of K, 32 blocks at a time.

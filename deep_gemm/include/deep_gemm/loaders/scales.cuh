@@ -74,18 +74,32 @@ struct StagedScales : NoScales {
         if constexpr (!kColumnScales) GroupScaleStream<Config>(params.scales.b, params.geometry, tile).prefetch();
     }
 
+    // The other half of `fill_empty_ring`: the scales of `b`, and the arrivals. The first wgmma waits for both halves,
+    // and one warp would take 1000 clocks to work out all their addresses.
+    DG_DEVICE static void help_start(const GemmParams<Config>& params, SharedStorage<Config>& shared,
+                                     const Tile& tile) {
+        if (!kFillsEmptyRing || tile.rows <= 0) return;
+        GroupScaleStream<Config> groups(params.scales.b, params.geometry, tile);
+        groups.fetch(0);
+        const RowsOfA rows = rows_of(params, tile);
+        if (const int stage = lane_index(); stage < min(params.geometry.stages, rows.bulk_blocks())) {
+            groups.write(shared.scales.stages[stage][0].groups);
+            shared.barriers[stage].full.arrive_expecting(rows.bulk_bytes());
+        }
+        __syncwarp();
+    }
+
     DG_DEVICE static void run(const GemmParams<Config>& params, SharedStorage<Config>& shared, const Tile& first, int) {
         const Geometry& geometry = params.geometry;
         int filled = 0;
-        if constexpr (!kColumnScales && !Config::Scheduler::kReadsLayout)
-            filled = fill_empty_ring(params, shared, first.in_uniform_registers());
+        if constexpr (kFillsEmptyRing) filled = fill_empty_ring(params, shared, first.in_uniform_registers());
         RingCursor ring = filled < geometry.stages ? RingCursor{uint32_t(filled), 0} : RingCursor{0, 1};
         uint32_t has_readers = 0;
         for (uint32_t index = 0;; shared.queue.release(index++), filled = 0) {
             const Tile& tile = shared.queue.wait(index);
             if (tile.rows == Tile::kNoMore) break;
 
-            RowsOfA rows(params.scales.a, tile, tile.a_batch, tile.row, tile.rows, geometry.m);
+            RowsOfA rows = rows_of(params, tile);
             rows.skip(filled);
             RowScaleStream<Shape::kColumns> columns(params.scales.b, tile, tile.b_batch, tile.column,
                                                     min(geometry.n - tile.column, Shape::kColumns), geometry.n);
@@ -127,26 +141,25 @@ struct StagedScales : NoScales {
 
 private:
     static constexpr bool kColumnScales = Config::FormatB::kScaleRows == 1;
+    static constexpr bool kFillsEmptyRing = !kColumnScales && !Config::Scheduler::kReadsLayout;
 
     using RowsOfA = RowScaleStream<Shape::kRows + (Config::Scheduler::kRaggedRows ? 3 : 0)>;
 
-    // Asks for the scales of all the empty ring at once: a little later they would queue behind megabytes of tiles.
-    // Returns the number of stages filled.
+    DG_DEVICE static RowsOfA rows_of(const GemmParams<Config>& params, const Tile& tile) {
+        return {params.scales.a, tile, tile.a_batch, tile.row, tile.rows, params.geometry.m};
+    }
+
+    // Asks for the scales of `a` in all the empty ring at once: a little later they would queue behind megabytes of
+    // tiles. Returns the number of stages filled.
     DG_DEVICE static int fill_empty_ring(const GemmParams<Config>& params, SharedStorage<Config>& shared,
                                          const Tile& tile) {
-        RowsOfA rows(params.scales.a, tile, tile.a_batch, tile.row, tile.rows, params.geometry.m);
+        RowsOfA rows = rows_of(params, tile);
         const int stages = min(params.geometry.stages, rows.bulk_blocks());
         if (stages <= 0) return 0;
-        GroupScaleStream<Config> groups(params.scales.b, params.geometry, tile);
-        groups.fetch(0);
+        wait_for_previous_grid();
 #pragma unroll 1
         for (int stage = 0; stage < stages; ++stage)
             rows.load(shared.scales.stages[stage][0].rows, shared.barriers[stage].full, true);
-        if (const int stage = lane_index(); stage < stages) {
-            groups.write(shared.scales.stages[stage][0].groups);
-            shared.barriers[stage].full.arrive_expecting(rows.bulk_bytes());
-        }
-        __syncwarp();
         return stages;
     }
 };

@@ -104,6 +104,7 @@ public:
     DG_DEVICE void finish() {
         wait_for_previous_grid();
         allow_next_grid();
+        wait_for_async_copies();  // The sink must outlive them.
         // The peer's warps still arrive on this CTA's barriers, which must exist until they have.
         const int stages = kMayMulticast && params_.geometry.cluster.multicast_size() > 1 ? params_.geometry.stages : 0;
 #pragma unroll 1
@@ -155,7 +156,7 @@ private:
             Epilogue::on_load(params_.epilogue, tile, end - 1 - block);
             ring_.advance(params_.geometry.stages);
         }
-        Epilogue::prefetch(params_.epilogue, tile);
+        Epilogue::prefetch(params_.epilogue, tile, shared_.sink);
     }
 
     // If the ring has a stage for each block of K, the last tile left its rows of `a` where this one would put them.

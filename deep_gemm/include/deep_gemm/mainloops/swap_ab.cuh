@@ -49,7 +49,8 @@ public:
           ring_{uint32_t(team), 0},
           first_block_(team * kBlocks) {}
 
-    // Adds this team's share of the tile's product to `totals`.
+    // Puts this team's share of the tile's product in `totals`, or adds it if the scheduler sums its tiles. Rows past
+    // the tile's last may keep what they held.
     DG_DEVICE void run(const Tile& tile, Values (&totals)[kSteps]) {
         const Weights weights(params_, tile, warp_);
         run<Config::Scheduler::kRaggedRows ? Shape::kRowUnit : Shape::kRows, Shape::kRows>(tile, weights, totals);
@@ -70,6 +71,10 @@ private:
 
     template <int kRows>
     DG_DEVICE void multiply(const Tile& tile, const Weights& weights, Values (&totals)[kSteps]) {
+#pragma unroll
+        for (int step = 0; step < kSteps && !Config::Scheduler::kSumsTiles; ++step)
+#pragma unroll
+            for (int i = 0; i < kRows / 2; ++i) totals[step][i] = 0;
         const int k_blocks = tile.k_blocks;
         int block = kTeams > 1 ? first_block_ : 0;
 #pragma unroll 1
@@ -92,9 +97,7 @@ private:
     template <int kRows>
     DG_DEVICE void multiply_and_promote(int block, const Weights& weights, Values (&totals)[kSteps]) {
         // Blocks whose wgmmas are in flight together, as far as registers allow.
-        constexpr int kTogether = Weights::kInRegisters && kRows > Config::kPairedRows ? 1
-                                  : kBlocks * kRows > 128                              ? 128 / kRows
-                                                                                       : kBlocks;
+        constexpr int kTogether = kRows > Config::kPairedRows ? 1 : kBlocks * kRows > 128 ? 128 / kRows : kBlocks;
 #pragma unroll
         for (int first = 0; first < kBlocks; first += kTogether) {
             typename Config::ScaleLoader::template Factors<kRows> factors[kTogether];

@@ -65,12 +65,19 @@ DG_DEVICE void copy_async(float* to, const void* from) {
                  : "memory");
 }
 
+// Unlike `prefetch_to_l1`, this spares a later load its trip to L2. It copies a byte of the address's word to `sink`.
+DG_DEVICE void load_to_l1(const void* address, float4& sink) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, 1;" ::"r"(cute::cast_smem_ptr_to_uint(&sink)),
+                 "l"(reinterpret_cast<uint64_t>(address) & ~3ull)
+                 : "memory");
+}
+
 // Fills 16 aligned bytes: the first `bytes` from `from`, and the rest with zeros.
 DG_DEVICE void copy_async_16(uint32_t to, const void* from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-// Returns when the two kinds of copy above, if this thread started them, have landed.
+// Returns when the three kinds of copy above, if this thread started them, have landed.
 DG_DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Writes to `to` in another CTA of the cluster, and counts the 16 bytes on that CTA's `barrier`.

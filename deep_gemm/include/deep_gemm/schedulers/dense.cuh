@@ -27,16 +27,28 @@ struct DenseScheduler : SchedulerDefaults {
     }
 
 private:
+    // The hardware's index takes a division, by a constant that must first come from memory.
+    DG_DEVICE static uint32_t cluster_index(const Geometry& geometry) {
+        if constexpr (Config::Epilogue::kSplitK) return cute::cluster_id_in_grid().x;
+        return Shape::kSwapAB ? blockIdx.x : blockIdx.x >> (geometry.cluster.multicast_size() - 1);
+    }
+
     // The swap-AB kernel has a cluster for each tile, by columns, rows and matrices. It has no time for divisions.
     DG_DEVICE static Tile from_grid(const Geometry& geometry) {
         const int row = blockIdx.y * Shape::kRows, rows = min(geometry.m - row, Shape::kRows);
-        return {row, int(cute::cluster_id_in_grid().x) * Shape::kColumns, rows > 0 ? rows : Tile::kNoMore,
-                int(blockIdx.z)};
+        return {row, int(cluster_index(geometry)) * Shape::kColumns, rows > 0 ? rows : Tile::kNoMore, int(blockIdx.z)};
     }
 
     DG_DEVICE static Tile in_turn(const Params& params, const Geometry& geometry, int turn) {
         const TileGrid<Shape> grid(geometry);
-        const uint32_t index = cute::cluster_id_in_grid().x + turn * cute::cluster_grid_dims().x;
+        const uint32_t first = cluster_index(geometry), height = min(grid.rows, params.raster_group);
+        if (__builtin_expect(turn == 0 && first < height * grid.columns, true)) {  // In the first raster group.
+            const int column = small_quotient(first, height);
+            const Tile tile = grid.tile_at(geometry, {int(first - column * height), column});
+            __builtin_assume(tile.rows >= 0);
+            return tile;
+        }
+        const uint32_t index = first + turn * cute::cluster_grid_dims().x;
         if (index >= grid.size() * params.batches) return {.rows = Tile::kNoMore};
         const int batch = quotient(index, grid.size());
         Tile tile = grid.tile(geometry, index - batch * grid.size(), params.raster_group);

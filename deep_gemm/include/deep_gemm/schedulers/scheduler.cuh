@@ -36,6 +36,13 @@ struct SchedulerDefaults {
 // result.
 DG_DEVICE uint32_t quotient(uint32_t x, uint32_t y) { return x < y ? 0 : y == 1 ? x : x / y; }
 
+// A third of that time, for an `x` below 2^20: the half then outweighs the reciprocal's error.
+DG_DEVICE uint32_t small_quotient(uint32_t x, uint32_t y) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(float(y)));
+    return (x + 0.5f) * inverse;
+}
+
 // `size` is 1 or 2.
 DG_DEVICE int clusters_for(int tiles, int size) { return (tiles + size - 1) >> (size - 1); }
 
@@ -74,12 +81,14 @@ struct TileGrid {
     DG_DEVICE int size() const { return rows * columns; }
 
     DG_DEVICE Tile tile(const Geometry& geometry, int index, int raster_group) const {
+        return tile_at(geometry, rasterize(index, rows, columns, raster_group));
+    }
+
+    DG_DEVICE static Tile tile_at(const Geometry& geometry, Position at) {
         const ClusterShape cluster = geometry.cluster;
-        const int rank = cute::block_rank_in_cluster();
-        const Position at = rasterize(index, rows, columns, raster_group);
         Tile tile{};
-        tile.row = (at.row * cluster.m + (rank & (cluster.m - 1))) * Shape::kRows;
-        tile.column = (at.column * cluster.n + (rank & (cluster.n - 1))) * Shape::kColumns;
+        tile.row = (at.row * cluster.m + (blockIdx.x & (cluster.m - 1))) * Shape::kRows;
+        tile.column = (at.column * cluster.n + (blockIdx.x & (cluster.n - 1))) * Shape::kColumns;
         tile.rows = min(max(geometry.m - tile.row, 0), Shape::kRows);
         return tile;
     }

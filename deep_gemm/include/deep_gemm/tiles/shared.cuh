@@ -37,6 +37,7 @@ struct alignas(1024) SharedStorage {
     typename Config::Expander::Shared expander;
     // The second team's totals, on their way to the first. Tiles alternate, so that one barrier serves each.
     cute::conditional_t<(Shape::kTeams > 1), float4[2][Shape::kFragments][32 * Shape::kMathWarps], Nothing> handover;
+    float4 sink;  // For `load_to_l1`. Nobody reads it.
     StageBarriers barriers[Config::kMaxStages];
     cute::conditional_t<kHasQueue, TileQueue, Nothing> queue;
 

@@ -58,6 +58,17 @@ DG_DEVICE int b_row(uint32_t column, int n) {
     return kGated ? column / (2 * kGateRun) * kGateRun + column % kGateRun + (column & kGateRun ? n / 2 : 0) : column;
 }
 
+// A whole warp visits enough of a tile's rows of `b` to touch every sector of a vector that has a value for each.
+template <class Config, class Visit>
+DG_DEVICE void for_each_eighth_row_of_b(const Tile& tile, int n, Visit visit) {
+    constexpr int kColumns = Config::Shape::kColumns;
+#pragma unroll
+    for (int first = 0; first < kColumns; first += 8 * 32) {
+        const int column = tile.column + first + 8 * fresh_lane_index() % kColumns;
+        visit(min(b_row<Config::Epilogue::kGated>(column, n), n - 1));
+    }
+}
+
 // Hands tiles from the scheduler's warp to the others, each of which releases every tile and counts them itself.
 struct TileQueue {
     static constexpr uint32_t kDepth = 8;
