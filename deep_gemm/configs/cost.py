@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import mul
 from typing import NamedTuple
 
-from deep_gemm.configs import loaders, mainloops, params
+from deep_gemm.configs import epilogues, loaders, mainloops, params
 from deep_gemm.configs.arithmetic import ceil_div
 from deep_gemm.configs.params import WGMMA_M
 from deep_gemm.configs.problem import Problem
@@ -69,49 +69,51 @@ class Work(NamedTuple):
 
 
 RATES = Work(
-    mma_clocks=0.000492,
+    mma_clocks=0.000474,
     shared_rows=2.12e-07,
-    exposed_clocks=0.000301,
-    one_warpgroup_clocks=0.000552,
-    loaded_rows=0.000506,
-    missing_rows=0.000746,
-    stages=0.0871,
-    short_blocks=0.00501,
-    short_block_values=0.000295,
-    l2_rows_of_a=8.38e-06,
-    l2_rows_of_b=4.19e-06,
-    memory_rows=2.24e-05,
-    reread_rows=7.68e-06,
-    memory_trips=0.132,
-    idle_rows=1.01e-05,
-    partial_overlap_rows=2.64e-05,
-    second_wave_rows=4.56e-06,
-    launches=1.77,
-    standard_launches=0.0492,
-    cold_starts=0.397,
-    tiles=0.114,
-    exposed_tiles=0.0928,
-    refills=0.153,
-    scale_groups=0.00204,
-    stored_values=3.09e-05,
-    last_values=1.23e-05,
-    last_warpgroup_values=1.04e-05,
-    single_tile_rows=2.72e-06,
-    multicast_tiles=0.232,
-    multicast_b_blocks=0.00571,
-    drifting_rows=6.36e-07,
-    resident_scales=0.000962,
-    swap_ab_warpgroups=0.269,
-    stacked_tiles=0.355,
-    swap_ab_splits=0.059,
-    standard_splits=0.274,
-    split_rows=7.99e-05,
-    large_cluster_blocks=0.0184,
-    second_wave_clusters=1.27,
-    summed_values=2.24e-06,
-    mma_energy=7.11e-07,
+    exposed_clocks=0.000326,
+    one_warpgroup_clocks=0.000538,
+    loaded_rows=0.000436,
+    missing_rows=0.000653,
+    stages=0.0784,
+    short_blocks=0.00589,
+    short_block_values=0.000681,
+    l2_rows_of_a=8e-06,
+    l2_rows_of_b=3.75e-06,
+    memory_rows=2.13e-05,
+    reread_rows=7.99e-06,
+    memory_trips=0.101,
+    idle_rows=9.15e-06,
+    partial_overlap_rows=2.72e-05,
+    second_wave_rows=4.71e-06,
+    launches=1.81,
+    standard_launches=0.0476,
+    cold_starts=0.371,
+    tiles=0.151,
+    exposed_tiles=0.0779,
+    refills=0.188,
+    scale_groups=0.00212,
+    stored_values=2.76e-05,
+    last_values=1.17e-05,
+    last_warpgroup_values=1.13e-05,
+    single_tile_rows=2.22e-06,
+    multicast_tiles=0.223,
+    multicast_b_blocks=0.00734,
+    drifting_rows=6.19e-07,
+    resident_scales=0.000862,
+    swap_ab_warpgroups=0.282,
+    stacked_tiles=0.274,
+    swap_ab_splits=0.0851,
+    standard_splits=0.241,
+    split_rows=5.75e-05,
+    large_cluster_blocks=0.0107,
+    second_wave_clusters=1.35,
+    summed_values=2.14e-06,
+    mma_energy=7.81e-07,
 )
 _LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 9), slice(9, 11), slice(11, 17)
+# A split tile takes 0.4 us for each fragment of a warp if it has a `c` or FP32 results, which no sweep has.
+_SPLIT_STORE_COST = 60
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
 
 
@@ -153,6 +155,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * m_tiles * width
     operand_rows = m_tiles * (WGMMA_M + width * (2 if formats.scale_for_each_column else 1))  # And column scales.
     fill = ctas / (problem.sms * fit * (0.92 if splits > 2 else 1))  # The share of all room that the launch takes.
+    store_cost = _SPLIT_STORE_COST if splits > 1 and problem.epilogue != epilogues.STAGED_16 else 1
     return Work(
         mma_clocks=busiest * mma_clocks,
         shared_rows=busiest * (operand_rows + box / tactic.uses_of_a + columns),
@@ -180,7 +183,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         scale_groups=per_sm * blocks * m_tiles * groups,
         stored_values=per_sm * min(rows, m) * columns / splits,
         last_values=rows * columns / splits * (not swap_ab),
-        last_warpgroup_values=rows * columns / splits / warpgroups * (not swap_ab),
+        last_warpgroup_values=rows * columns / splits / warpgroups * (not swap_ab) * store_cost,
         single_tile_rows=weights * (per_sm == 1 and columns > 128),
         multicast_tiles=per_sm * (cluster.size > splits),
         multicast_b_blocks=busiest * (cluster.m > 1),

@@ -69,7 +69,7 @@ class StandardConfig(GemmConfig):
         held = min(self.step_columns, max(spare - 26, 2) // 2 * 8) if per_column else 0
         hidden = self.warpgroups > 1 and self.columns <= 64  # Another warpgroup's wgmma hides so short a promotion.
         if not hidden and spare >= partial + (partial if per_column else 4 * loaders.scale_groups(self)) + 20:
-            return mainloops.Overlapped(2 if self.rows * self.columns >= 128 * 128 else 4, held)
+            return mainloops.Overlapped(2 if self.rows * self.columns >= 128 * (96 if per_column else 128) else 4, held)
         # Longer turns would leave too few registers for the scales of each column.
         return mainloops.Promoting(1 if per_column else 3 if self.steps == 1 else 2, held)
 
