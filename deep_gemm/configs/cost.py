@@ -30,6 +30,7 @@ class Work(NamedTuple):
     stages: float  # One warp's chain of dependent steps ...
     short_blocks: float  # ... which is longer if a scale covers fewer than 128 values of K.
     short_block_values: float
+    lone_short_block_values: float  # In a swap-AB CTA that has its SM to itself, so that nothing hides its waits.
 
     l2_rows_of_a: float  # Here a shorter row costs as much as a whole one.
     l2_rows_of_b: float
@@ -78,6 +79,7 @@ RATES = Work(
     stages=0.0784,
     short_blocks=0.00589,
     short_block_values=0.000681,
+    lone_short_block_values=0.0004,
     l2_rows_of_a=8e-06,
     l2_rows_of_b=3.75e-06,
     memory_rows=2.13e-05,
@@ -111,8 +113,8 @@ RATES = Work(
     summed_values=2.14e-06,
     mma_energy=7.81e-07,
 )
-_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 9), slice(9, 11), slice(11, 17)
-# A split tile takes 0.4 us for each fragment of a warp if it has a `c` or FP32 results, which no sweep has.
+_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 10), slice(10, 12), slice(12, 18)
+# A split weight gradient takes 0.4 us to accumulate each of a warp's fragments. No sweep has a `c`.
 _SPLIT_STORE_COST = 60
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
 
@@ -155,7 +157,8 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * m_tiles * width
     operand_rows = m_tiles * (WGMMA_M + width * (2 if formats.scale_for_each_column else 1))  # And column scales.
     fill = ctas / (problem.sms * fit * (0.92 if splits > 2 else 1))  # The share of all room that the launch takes.
-    store_cost = _SPLIT_STORE_COST if splits > 1 and problem.epilogue != epilogues.STAGED_16 else 1
+    accumulates = formats.scale_for_each_column and problem.epilogue != epilogues.STAGED_16
+    store_cost = _SPLIT_STORE_COST if accumulates and splits > 1 else 1
     return Work(
         mma_clocks=busiest * mma_clocks,
         shared_rows=busiest * (operand_rows + box / tactic.uses_of_a + columns),
@@ -166,6 +169,7 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         stages=in_turn / stage_blocks,
         short_blocks=in_turn * (row_size < 1),
         short_block_values=in_turn * m_tiles * width / warpgroups * (row_size < 1),
+        lone_short_block_values=blocks * width * (row_size < 1 and swap_ab and per_sm == 1),
         l2_rows_of_a=boxes * m / down / cluster.n / tactic.uses_of_a,
         l2_rows_of_b=boxes * columns / cluster.m,
         memory_rows=weights,
