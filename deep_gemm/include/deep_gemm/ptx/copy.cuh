@@ -65,7 +65,8 @@ DG_DEVICE void copy_async(float* to, const void* from) {
                  : "memory");
 }
 
-// Unlike `prefetch_to_l1`, this spares a later load its trip to L2. It copies a byte of the address's word to `sink`.
+// Unlike `prefetch_to_l1`, this spares a later load its trip to L2. It copies the first byte of the aligned word
+// around `address` to `sink`, whose contents are then undefined.
 DG_DEVICE void load_to_l1(const void* address, float4& sink) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, 1;" ::"r"(cute::cast_smem_ptr_to_uint(&sink)),
                  "l"(reinterpret_cast<uint64_t>(address) & ~3ull)
