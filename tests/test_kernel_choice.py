@@ -38,7 +38,8 @@ def assert_runnable(problem, tactic):
     config = tactic.config
     assert config.spec in BUNDLED
     assert config.formats == problem.formats
-    assert config.fixed_bytes + tactic.stages * config.stage_bytes <= tactic.shared_bytes <= params.SHARED_BYTES
+    fixed = config.fixed_bytes + config.resident_bytes(problem.k_blocks, tactic.cluster.k)
+    assert fixed + tactic.stages * config.stage_bytes <= tactic.shared_bytes <= params.SHARED_BYTES
     assert 1 <= tactic.stages <= config.max_stages
     assert tactic.ctas % tactic.cluster.size == 0
     assert tactic.ctas < 2**31
@@ -57,11 +58,11 @@ def test_dense_choice(seed):
         config = tactic.config
         if problem.limits.batch_invariant or not problem.formats.scaled:  # M may not decide how K is summed.
             assert tactic.cluster.k * config.k_segments == problem._replace(m=1, limits=Limits()).k_segments
-        if config.swap_ab or config.epilogue == epilogues.SPLIT_K:  # Each CTA takes one tile, and some of its K.
+        if config.one_tile or config.epilogue == epilogues.SPLIT_K:  # Each CTA takes one tile, and some of its K.
             tiles = problem.batches * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)
             assert tactic.ctas == tiles * tactic.cluster.k
             assert ceil_div(problem.k_blocks, config.stage_blocks) >= tactic.cluster.k
-        else:
+        if config.epilogue not in (epilogues.DIRECT, epilogues.SPLIT_K):
             assert config.epilogue == problem.epilogue
             assert config.columns % problem.column_multiple == 0
 
@@ -99,7 +100,7 @@ def test_a_bucket_holds_its_m_and_wastes_little():
 
 
 def test_the_dense_fp8_kernels_are_a_small_set():
-    assert sum(config.formats == formats.FP8 for config in (*dense.SWAP_AB, *dense.STANDARD)) <= 60
+    assert sum(config.formats == formats.FP8 for config in dense.CONFIGS) <= 60
 
 
 def test_kernel_names_are_unique():
@@ -112,7 +113,7 @@ def test_precompiling_a_shape_covers_every_m():
 
 
 def test_editing_an_epilogue_rebuilds_only_the_kernels_that_use_it():
-    gemms = [*dense.SWAP_AB, *dense.STANDARD, dense.BATCH_SUM, *grouped.SWAP_AB, *grouped.M_GROUPED, *grouped.K_GROUPED]
+    gemms = [*dense.CONFIGS, *grouped.SWAP_AB, *grouped.M_GROUPED, *grouped.K_GROUPED]
     for header in {config.epilogue.header for config in gemms}:
         path = (key.INCLUDE / "deep_gemm" / header).resolve()
         rebuilt = {config for config in gemms if path in key._own_headers(config.spec.includes)}

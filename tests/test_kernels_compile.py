@@ -33,6 +33,7 @@ def sample():
         r"bf16_gemm_dense_(\d+)x(\d+)_staged16",
         r"fp8_gemm_m_grouped_(\d+)x(\d+)_staged16",
         r"fp8_gemm_dense_swap_ab_(\d+)x(\d+)_split_k",
+        r"fp8_gemm_dense_one_tile_(\d+)x(\d+)_staged16",
         r"fp8_gemm_dense_mxfp4_(\d+)x(\d+)_staged16",
     )
 

@@ -41,7 +41,7 @@ def is_linear(config):
 
 @each_of(dense.SWAP_AB, dense.STANDARD)
 def test_dense(config, run, monkeypatch):
-    make_tactic = tactic.swap_ab if config.swap_ab else tactic.persistent
+    make_tactic = tactic.one_tile if config.swap_ab else tactic.persistent
     monkeypatch.setattr(dense, "choose", lambda problem: make_tactic(problem, config))
     m, dtype = config.rows + 5, torch.float32 if config.epilogue == epilogues.STAGED_32 else torch.bfloat16
     if is_linear(config):

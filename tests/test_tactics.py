@@ -9,12 +9,16 @@ from deep_gemm.activation import ReLU2, SwiGLU
 from deep_gemm.configs import dense, grouped, tactic
 from deep_gemm.configs.epilogues import DIRECT, GATED, SPLIT_K, STAGED_16, STAGED_16_SUM, STAGED_32, UNGATED, Linear
 from deep_gemm.configs.experts import few_tokens, sorted_pairs
-from deep_gemm.configs.formats import FP8
+from deep_gemm.configs.formats import BF16, FP8
+from deep_gemm.configs.params import SHARED_BYTES
+from deep_gemm.configs.problem import NARROW_SEGMENTS
+from deep_gemm.configs.standard import StandardConfig
 from deep_gemm.configs.tactic import ClusterShape
 from deep_gemm.runtime import plan
 from tests import test_swiglu
 from tests.support import moe
 from tests.support.cases import Contiguous, Dense, KGrouped, Masked
+from tests.support.checks import assert_same_bits
 from tests.support.gpu import poison_shared_memory
 from tests.support.settings import sm_budget
 from tests.support.tensors import align
@@ -50,17 +54,37 @@ def dense_case(config, m, n, k, **options):
     return Dense("cuda", m, n, k, operands="bf16", **options).lay_out(**layouts)
 
 
-@named(dense.SWAP_AB)
-def test_swap_ab(config, force):
+@named([config for config in dense.CONFIGS if config.one_tile], DIRECT, SPLIT_K)
+def test_one_tile(config, force):
     for splits in (1, 2, 3, 5, 8) if config.epilogue == SPLIT_K else (1,):
-        force(dense, "choose", lambda problem, splits=splits: tactic.swap_ab(problem, config, splits))
+        force(dense, "choose", lambda problem, splits=splits: tactic.one_tile(problem, config, splits, SHARED_BYTES))
         dense_case(config, config.rows - 3, 328, 6544, values="integer").run()
         dense_case(config, 2 * config.rows + 1, 203, 2064, dtype=torch.float32, c="separate", bias=torch.float16).run()
 
 
-@named([config for config in dense.SWAP_AB if config.formats.scaled])
+@named(dense.ONE_TILE, STAGED_16)
+def test_one_staged_tile(config, force):
+    force(dense, "choose", lambda problem: tactic.one_tile(problem, config, room=SHARED_BYTES))
+    for m, k in (config.rows - 19, 128), (2 * config.rows + 5, 656), (2 * config.rows - 1, 4112):
+        dense_case(config, m, 328, k, values="integer").lay_out(scale_a="column_aligned").run()
+        dense_case(config, m, 200, k, dtype=torch.float16, alpha=0.5, bias=torch.float32).run()
+    # A plan serves a range of M, so its grid may be larger than a call needs.
+    force(dense, "choose", lambda problem: tactic.one_tile(problem._replace(m=4 * config.rows), config))
+    dense_case(config, config.rows + 1, 328, 384, values="integer").run()
+
+
+@named([config for config in dense.ONE_TILE if config.formats == FP8], STAGED_16)
+def test_one_tile_has_the_bits_of_the_persistent_kernel(config, force):
+    case = dense_case(config, 200, 328, 1424, dtype=torch.float16)
+    force(dense, "choose", lambda problem: tactic.persistent(problem, StandardConfig(128, 128)))
+    expected = case.run()
+    force(dense, "choose", lambda problem: tactic.one_tile(problem, config))
+    assert_same_bits(case.output(), expected, "in one tile")
+
+
+@named([config for config in dense.CONFIGS if config.one_tile and config.formats.scaled])
 def test_a_stage_that_reaches_past_k_takes_no_stale_scales(config, force):
-    force(dense, "choose", lambda problem: tactic.swap_ab(problem, config))
+    force(dense, "choose", lambda problem: tactic.one_tile(problem, config))
     for blocks in (1, 3, 7):
         case = dense_case(config, config.rows, 8192, blocks * config.formats.a.block_k, values="integer")
         case.run()  # Loads the kernel, so that nothing comes between the poison and the next launch.
@@ -72,12 +96,28 @@ def test_a_stage_that_reaches_past_k_takes_no_stale_scales(config, force):
 
 @named(dense.STANDARD, SPLIT_K)
 def test_split_k(config, force):
+    aligned = {"scale_a": "column_aligned"} if config.formats.scaled else {}
     for splits in (2, 3, 5, 8):
         force(
             dense, "choose", lambda problem, splits=splits: tactic.persistent(problem, config, ClusterShape(k=splits))
         )
-        dense_case(config, config.rows + 9, 328, 9232, values="integer").lay_out(scale_a="column_aligned").run()
+        dense_case(config, config.rows + 9, 328, 9232, values="integer").lay_out(**aligned).run()
         dense_case(config, config.rows - 3, 203, 1040, dtype=torch.float16, c="in_place", alpha=0.5).run()
+
+
+@named([config for config in dense.CONFIGS if config.formats == BF16], SPLIT_K)
+def test_a_bf16_cluster_has_the_bits_of_one_cta(config, force):
+    """Even the sign of a sum whose terms are all -0."""
+    case = dense_case(config, 150, 576, 2120, dtype=torch.float32)
+    case.a[3], case.b[5] = 0, -1
+    segmented = StandardConfig(64, 64, BF16, STAGED_32, k_segments=NARROW_SEGMENTS)
+    force(dense, "choose", lambda problem: tactic.persistent(problem, segmented))
+    expected = case.output()
+    if config.one_tile:
+        force(dense, "choose", lambda problem: tactic.one_tile(problem, config, NARROW_SEGMENTS))
+    else:
+        force(dense, "choose", lambda problem: tactic.persistent(problem, config, ClusterShape(k=NARROW_SEGMENTS)))
+    assert_same_bits(case.output(), expected, "in a cluster")
 
 
 @named(dense.STANDARD, STAGED_16, STAGED_32)
@@ -107,7 +147,9 @@ def test_a_16_bit_c(config, force):
         force(dense, "choose", lambda problem, cluster=cluster: tactic.persistent(problem, config, cluster))
         with sm_budget(4):
             dense_case(config, m, n, 1552, c="separate", values="integer").run()
-            dense_case(config, m, n, 128, c="in_place", dtype=torch.float16, alpha=0.5, bias=torch.float32).run()
+            dense_case(
+                config, m, n, 128 * config.k_segments, c="in_place", dtype=torch.float16, alpha=0.5, bias=torch.float32
+            ).run()
 
 
 @named([config for config in dense.STANDARD if config.formats == FP8], SPLIT_K, STAGED_32, STAGED_16)

@@ -108,8 +108,8 @@ def random_shapes(count: int, seed: int) -> Iterator[tuple[int, int, int]]:
         return align(round(math.exp(rng.uniform(math.log(low), math.log(high)))), rng.choice(multiples))
 
     while count:
-        m, n, k = size(4, 6000, [1]), size(500, 36000, [64, 128, 256, 1024]), size(400, 20000, [128, 256, 512])
-        if 2e6 < n * k < 1.5e8 and m * n * k < 1.2e11:
+        m, n, k = size(4, 6000, [1]), size(200, 36000, [64, 128, 256, 1024]), size(100, 20000, [128, 256, 512])
+        if 2e5 < n * k < 1.5e8 and m * n * k < 1.2e11:
             count -= 1
             yield m, n, k
 

@@ -26,7 +26,6 @@ from deep_gemm.configs.launch import Launch, Limits, Step
 from deep_gemm.configs.problem import Problem, bucket
 from deep_gemm.jit.spec import KernelSpec
 
-_DENSE: tuple[GemmConfig, ...] = (*dense.SWAP_AB, *dense.STANDARD, dense.BATCH_SUM)
 _GROUPED: tuple[GemmConfig, ...] = (*grouped.SWAP_AB, *grouped.GATHERING, *grouped.M_GROUPED, *grouped.K_GROUPED)
 
 
@@ -37,12 +36,12 @@ def _in(formats: Formats, configs: tuple[GemmConfig, ...]) -> list[KernelSpec]:
 # Each holds every kernel that its kind of call can need, whatever the shapes and settings.
 FAMILIES: dict[str, list[KernelSpec]] = {
     "casts": [*quantize.all_specs(), *repack.all_specs(), *pack_scales.all_specs(), schedulers.ZERO_COUNTER],
-    "fp8": _in(FP8, _DENSE),
-    "fp8_per_row": [*_in(FP8_PER_ROW, _DENSE + _GROUPED), group_maps.SPEC],
-    "fp8_32x32": _in(FP8_32X32, _DENSE),
-    "bf16": [*(config.spec for config in _DENSE + _GROUPED if not config.formats.scaled), group_maps.SPEC],
+    "fp8": _in(FP8, dense.CONFIGS),
+    "fp8_per_row": [*_in(FP8_PER_ROW, dense.CONFIGS + _GROUPED), group_maps.SPEC],
+    "fp8_32x32": _in(FP8_32X32, dense.CONFIGS),
+    "bf16": [*(config.spec for config in dense.CONFIGS + _GROUPED if not config.formats.scaled), group_maps.SPEC],
     "experts": [*_in(FP8, _GROUPED), *_in(FP8_PER_ROW, grouped.K_GROUPED), *experts.all_specs(), *training.all_specs()],
-    "mxfp4": [*_in(MXFP4, _DENSE + _GROUPED), prepare_mxfp4.SPEC],
+    "mxfp4": [*_in(MXFP4, dense.CONFIGS + _GROUPED), prepare_mxfp4.SPEC],
     "logits": logits.all_specs(),
     "prenorm": prenorm.all_specs(),
 }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from deep_gemm.configs import epilogues, loaders, mainloops, params
 from deep_gemm.configs.arithmetic import ceil_div
+from deep_gemm.configs.one_tile import OneTileConfig
 from deep_gemm.configs.params import WGMMA_M
 from deep_gemm.configs.problem import Problem
 from deep_gemm.configs.standard import StandardConfig
@@ -30,7 +31,8 @@ class Work(NamedTuple):
     stages: float  # One warp's chain of dependent steps ...
     short_blocks: float  # ... which is longer if a scale covers fewer than 128 values of K.
     short_block_values: float
-    lone_short_block_values: float  # In a swap-AB CTA that has its SM to itself, so that nothing hides its waits.
+    one_tile_clocks: float  # Of the MMAs for which a warp of `OneTileLoop` waits.
+    one_tile_short_values: float  # Those that its SM promotes, with such scales.
 
     l2_rows_of_a: float  # Here a shorter row costs as much as a whole one.
     l2_rows_of_b: float
@@ -44,7 +46,8 @@ class Work(NamedTuple):
 
     # These add to the time.
     launches: float
-    standard_launches: float  # Its roles take longer to start.
+    persistent_launches: float  # Their roles take longer to start.
+    swap_ab_launches: float  # Their stores take longer to end.
     cold_starts: float  # The next launch cannot start beside this one.
     tiles: float
     exposed_tiles: float  # With fewer than three warpgroups, the MMAs pause between two tiles.
@@ -57,7 +60,10 @@ class Work(NamedTuple):
     multicast_tiles: float
     multicast_b_blocks: float
     drifting_rows: float  # Of `b`, in CTAs with no multicast that fall out of step over several waves.
-    resident_scales: float  # Those of `a`, which the swap-AB kernel reads at its start.
+    resident_scales: float  # Those of `a`, which a swap-AB tile fetches at its start, and all its warps then read.
+    one_tile_scales: float  # The same in a standard tile, where a warp reads only those of its own rows.
+    one_tile_values: float  # Those that such a tile stores.
+    one_tile_splits: float
     swap_ab_warpgroups: float  # Beyond the first.
     stacked_tiles: float  # Swap-AB tiles above each other, which read the same weights.
     swap_ab_splits: float
@@ -70,50 +76,55 @@ class Work(NamedTuple):
 
 
 RATES = Work(
-    mma_clocks=0.000474,
+    mma_clocks=0.000454,
     shared_rows=2.12e-07,
-    exposed_clocks=0.000326,
-    one_warpgroup_clocks=0.000538,
-    loaded_rows=0.000436,
-    missing_rows=0.000653,
-    stages=0.0784,
-    short_blocks=0.00589,
-    short_block_values=0.000681,
-    lone_short_block_values=0.0004,
-    l2_rows_of_a=8e-06,
-    l2_rows_of_b=3.75e-06,
-    memory_rows=2.13e-05,
-    reread_rows=7.99e-06,
-    memory_trips=0.101,
-    idle_rows=9.15e-06,
-    partial_overlap_rows=2.72e-05,
+    exposed_clocks=0.000307,
+    one_warpgroup_clocks=0.000548,
+    loaded_rows=0.000502,
+    missing_rows=0.000696,
+    stages=0.0671,
+    short_blocks=0.00566,
+    short_block_values=0.000598,
+    one_tile_clocks=0.000548,
+    one_tile_short_values=0.000334,
+    l2_rows_of_a=8.8e-06,
+    l2_rows_of_b=4.29e-06,
+    memory_rows=2.3e-05,
+    reread_rows=9.09e-06,
+    memory_trips=0.108,
+    idle_rows=9.89e-06,
+    partial_overlap_rows=2.63e-05,
     second_wave_rows=4.71e-06,
-    launches=1.81,
-    standard_launches=0.0476,
-    cold_starts=0.371,
-    tiles=0.151,
-    exposed_tiles=0.0779,
-    refills=0.188,
-    scale_groups=0.00212,
-    stored_values=2.76e-05,
+    launches=1.41,
+    persistent_launches=0.438,
+    swap_ab_launches=0.285,
+    cold_starts=0.318,
+    tiles=0.168,
+    exposed_tiles=0.0738,
+    refills=0.172,
+    scale_groups=0.00185,
+    stored_values=2.67e-05,
     last_values=1.17e-05,
-    last_warpgroup_values=1.13e-05,
-    single_tile_rows=2.22e-06,
-    multicast_tiles=0.223,
-    multicast_b_blocks=0.00734,
-    drifting_rows=6.19e-07,
-    resident_scales=0.000862,
-    swap_ab_warpgroups=0.282,
-    stacked_tiles=0.274,
-    swap_ab_splits=0.0851,
-    standard_splits=0.241,
-    split_rows=5.75e-05,
-    large_cluster_blocks=0.0107,
-    second_wave_clusters=1.35,
-    summed_values=2.14e-06,
-    mma_energy=7.81e-07,
+    last_warpgroup_values=1.34e-05,
+    single_tile_rows=2.16e-06,
+    multicast_tiles=0.217,
+    multicast_b_blocks=0.00863,
+    drifting_rows=6.16e-07,
+    resident_scales=0.000915,
+    one_tile_scales=0.000139,
+    one_tile_values=1.07e-05,
+    one_tile_splits=0.125,
+    swap_ab_warpgroups=0.285,
+    stacked_tiles=0.304,
+    swap_ab_splits=0.124,
+    standard_splits=0.278,
+    split_rows=5.87e-05,
+    large_cluster_blocks=0.00847,
+    second_wave_clusters=1.42,
+    summed_values=1.96e-06,
+    mma_energy=9.1e-07,
 )
-_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 10), slice(10, 12), slice(12, 18)
+_LIMITS = slice(0, 1), slice(1, 4), slice(4, 6), slice(6, 11), slice(11, 13), slice(13, 19)
 # A split weight gradient takes 0.4 us to accumulate each of a warp's fragments. No sweep has a `c`.
 _SPLIT_STORE_COST = 60
 _SHARPNESS = 3.5  # Of the soft maximum: limits that nearly tie get in each other's way.
@@ -135,11 +146,15 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     fit = min(params.SHARED_BYTES // tactic.shared_bytes, 4)  # CTAs on an SM.
     box, scaled = tactic.box_rows * cluster.n, formats.scaled
 
-    swap_ab = config.swap_ab
+    swap_ab, one_tile, one_standard_tile = config.swap_ab, config.one_tile, isinstance(config, OneTileConfig)
     if isinstance(config, SwapAbConfig):
         m_tiles, width, warpgroups, exposed = columns // WGMMA_M, rows, columns // WGMMA_M, True
         stage_blocks, resident, missing, live = config.stage_blocks, fit, down * box - m, 1.0
         groups = int(scaled)
+    elif isinstance(config, OneTileConfig):
+        m_tiles, width, warpgroups, exposed = config.warpgroups, columns, config.warpgroups, True
+        stage_blocks, resident, missing, live = config.stage_blocks, min(fit, config.ctas_per_sm), 0, 1.0
+        groups = 1
     else:
         assert isinstance(config, StandardConfig)
         width, warpgroups = config.step_columns, config.warpgroups
@@ -148,11 +163,11 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         groups = loaders.scale_groups(config) if formats.b.block_rows > 1 else int(scaled)
         missing = (down - ceil_div(m, rows)) * (tactic.tail_box_rows or box)
         live = ceil_div(m, WGMMA_M) * WGMMA_M / (down * rows)
-    sms = max(params.sms_for_clusters(problem.sms, splits, resident), 1) if swap_ab or splits > 1 else ctas
+    sms = max(params.sms_for_clusters(problem.sms, splits, resident), 1) if one_tile or splits > 1 else ctas
 
     per_sm, in_turn = ceil_div(tiles, sms), ceil_div(tiles, sms * resident) * blocks
     busiest, everyone = per_sm * blocks * row_size, tiles * blocks * row_size
-    boxes = everyone if swap_ab else tiles * blocks
+    boxes = everyone if one_tile else tiles * blocks
     ring = max(tactic.stages - (not exposed), 1) * stage_blocks  # Blocks of K that can be in flight.
     weights, mma_clocks = batches * n * problem.k_blocks * row_size, 2 * m_tiles * width
     operand_rows = m_tiles * (WGMMA_M + width * (2 if formats.scale_for_each_column else 1))  # And column scales.
@@ -162,14 +177,15 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
     return Work(
         mma_clocks=busiest * mma_clocks,
         shared_rows=busiest * (operand_rows + box / tactic.uses_of_a + columns),
-        exposed_clocks=per_sm * blocks * mma_clocks * (exposed and not swap_ab and warpgroups < 3),
-        one_warpgroup_clocks=busiest * mma_clocks * (warpgroups == 1 and not swap_ab),
+        exposed_clocks=per_sm * blocks * mma_clocks * (exposed and not one_tile and warpgroups < 3),
+        one_warpgroup_clocks=busiest * mma_clocks * (warpgroups == 1 and not one_tile),
         loaded_rows=busiest * (box / tactic.uses_of_a + columns),
         missing_rows=blocks * (missing + across * columns - n),
         stages=in_turn / stage_blocks,
         short_blocks=in_turn * (row_size < 1),
-        short_block_values=in_turn * m_tiles * width / warpgroups * (row_size < 1),
-        lone_short_block_values=blocks * width * (row_size < 1 and swap_ab and per_sm == 1),
+        short_block_values=in_turn * m_tiles * width / warpgroups * (row_size < 1 and not one_standard_tile),
+        one_tile_clocks=in_turn * row_size * 2 * width * one_standard_tile,
+        one_tile_short_values=per_sm * blocks * m_tiles * width * (row_size < 1 and one_standard_tile),
         l2_rows_of_a=boxes * m / down / cluster.n / tactic.uses_of_a,
         l2_rows_of_b=boxes * columns / cluster.m,
         memory_rows=weights,
@@ -179,10 +195,11 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         partial_overlap_rows=weights * (0.85 - fill) * (0.5 < fill < 0.85 and fit > 1),
         second_wave_rows=weights * (1 < fill < 1.5),
         launches=1,
-        standard_launches=not swap_ab,
+        persistent_launches=not one_tile,
+        swap_ab_launches=swap_ab,
         cold_starts=fit < 2,
         tiles=per_sm,
-        exposed_tiles=per_sm * (warpgroups < 3 and not swap_ab),
+        exposed_tiles=per_sm * (warpgroups < 3 and not one_tile),
         refills=in_turn / ring,
         scale_groups=per_sm * blocks * m_tiles * groups,
         stored_values=per_sm * min(rows, m) * columns / splits,
@@ -193,10 +210,13 @@ def work_of(problem: Problem, tactic: Tactic) -> Work:
         multicast_b_blocks=busiest * (cluster.m > 1),
         drifting_rows=everyone * columns * (cluster.m == 1 < min(down, per_sm)),
         resident_scales=per_sm * rows * blocks * swap_ab,
+        one_tile_scales=per_sm * rows * blocks * one_standard_tile,
+        one_tile_values=per_sm * rows * columns * one_standard_tile,
+        one_tile_splits=splits > 1 and one_standard_tile,
         swap_ab_warpgroups=(warpgroups - 1) * swap_ab,
         stacked_tiles=swap_ab and down > 1,
         swap_ab_splits=splits > 1 and swap_ab,
-        standard_splits=splits > 1 and not swap_ab,
+        standard_splits=splits > 1 and not one_tile,
         split_rows=blocks * (box + columns) * (splits > 1 and down > 1),
         large_cluster_blocks=blocks * (splits > 4 and ctas > 0.8 * problem.sms),
         second_wave_clusters=splits > 2 and fill > 1,

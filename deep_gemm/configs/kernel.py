@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from deep_gemm.configs import epilogues, loaders, params, schedulers
-from deep_gemm.configs.arithmetic import align
+from deep_gemm.configs.arithmetic import align, ceil_div
 from deep_gemm.configs.formats import FP8, Formats
 from deep_gemm.configs.plugin import Plugin
 from deep_gemm.jit.layout import INT32, Struct
@@ -19,6 +19,8 @@ _GEOMETRY = Struct.of(
     cluster=Struct.of(m=INT32, n=INT32, k=INT32),
     starts_early=INT32,
 )
+_STANDARD, _SWAP_AB = ("gemm.cuh", "Gemm"), ("gemm_swap_ab.cuh", "SwapAbGemm")
+_ONE_TILE = "gemm_one_tile.cuh", "OneTileGemm"
 _SINK_BYTES = 16
 _TILE_QUEUE_BYTES = 48 * loaders.TILE_QUEUE_DEPTH
 
@@ -36,9 +38,12 @@ class GemmConfig(ABC):
     name: str = ""
     k_segments: int = 1  # See `Problem.k_segments`.
 
-    header: ClassVar[str]
-    template: ClassVar[str]
     swap_ab: ClassVar[bool]
+
+    @property
+    @abstractmethod
+    def one_tile(self) -> bool:
+        """Whether it runs `gemm_one_tile.cuh`, and not a persistent kernel."""
 
     @property
     @abstractmethod
@@ -109,7 +114,7 @@ class GemmConfig(ABC):
         return next(s for s in stages if self.storage_bytes(s) + s * self.stage_bytes <= params.SHARED_BYTES)
 
     def storage_bytes(self, stages: int) -> int:
-        queue = _TILE_QUEUE_BYTES if self.scheduler.reads_layout or not self.swap_ab else 0
+        queue = 0 if self.one_tile else _TILE_QUEUE_BYTES
         owned = [
             plugin.shared_bytes(self, stages)
             for plugin in (self.epilogue, self.scale_loader, self.scheduler, self.expander)
@@ -119,6 +124,17 @@ class GemmConfig(ABC):
         for size in parts:  # An empty struct takes a byte, and the others start at a multiple of 16.
             end = align(end, 16) + size if size else end + 1
         return align(end, 1024)
+
+    def blocks_per_split(self, k_blocks: int, splits: int) -> int:
+        """The most blocks of K that one CTA multiplies."""
+        unit = self.stage_blocks if self.formats.scaled else 2
+        return ceil_div(ceil_div(k_blocks, unit), splits) * unit
+
+    def resident_bytes(self, k_blocks: int, splits: int) -> int:
+        """The scales that follow the stages."""
+        if self.scale_loader != loaders.RESIDENT_SCALES:
+            return 0
+        return 4 * (self.rows + 2) * self.blocks_per_split(k_blocks, splits)
 
     @cached_property
     def spec(self) -> KernelSpec:
@@ -130,17 +146,20 @@ class GemmConfig(ABC):
             "MainLoop": self.main_loop,
             "Epilogue": self.epilogue,
         }
-        headers = [self.header, *(part.header for part in plugins.values())]
+        header, template = _ONE_TILE if self.one_tile else _SWAP_AB if self.swap_ab else _STANDARD
+        headers = [header, *(part.header for part in plugins.values())]
         headers += ["mainloops/mxfp4_weights.cuh"] * (self.formats.packed and self.swap_ab)
-        kind = f"{self.scheduler.name}{'_swap_ab' * self.swap_ab}{self.formats.suffix}{self.scale_loader.suffix}"
+        tile = "_swap_ab" if self.swap_ab else "_one_tile" * self.one_tile
+        kind = f"{self.scheduler.name}{tile}{self.formats.suffix}{self.scale_loader.suffix}"
         kind += "_segmented" * (self.k_segments > 1)
         return KernelSpec(
             name=self.name or f"{self.formats.a.name}_gemm_{kind}_{self.rows}x{self.columns}_{self.epilogue.name}",
             headers=tuple(dict.fromkeys(f"deep_gemm/{header}" for header in headers)),
-            template=self.template,
+            template=template,
             config=(
                 ("FormatA", self.formats.a.cpp),
                 ("FormatB", self.formats.b.cpp),
+                ("kOneTile", self.one_tile),
                 ("kMaxStages", self.max_stages),
                 *self.constants.items(),
                 *((role, plugin.cpp(self)) for role, plugin in plugins.items()),

@@ -51,7 +51,7 @@ class Tma(Plugin):
         maps = gemm.groups.maps if isinstance(gemm.groups, KGroups) else None
         return {
             **self.maps(gemm, tactic),
-            **({"tail": _tensor_map(gemm.a, tactic.tail_box_rows, False)} if tactic.tail_box_rows else {}),
+            **({"tail": _tensor_map(gemm.a, tactic.tail_box_rows, tactic.config)} if tactic.tail_box_rows else {}),
             "l2_prefetch.b": b.data.address,
             "l2_prefetch.row_stride": row_stride,
             "l2_prefetch.batch_stride": batch_stride,
@@ -68,26 +68,21 @@ class Tma(Plugin):
 
     def maps(self, gemm: Gemm, tactic: Tactic) -> Values:
         # Fetching 128 bytes at a time is faster on cold weights, but gains the finer recipes nothing.
-        swap_ab = tactic.config.swap_ab
-        b = _tensor_map(
-            gemm.b, tactic.box_columns, swap_ab, 128 if swap_ab or gemm.b.format.block_rows in (0, 128) else 256
-        )
+        config = tactic.config
+        in_lines = config.one_tile or config.swap_ab or gemm.b.format.block_rows in (0, 128)
+        b = _tensor_map(gemm.b, tactic.box_columns, config, 128 if in_lines else 256)
         if gemm.formats.packed:
-            b = _packed_map(gemm, tactic.config)
-        elif tactic.config.epilogue.gated:
+            b = _packed_map(gemm, config)
+        elif config.epilogue.gated:
             b = _gates_beside_ups(b, gemm.n)
         maps = {"b": b}
-        return (
-            maps
-            if tactic.config.scale_loader.loads_rows
-            else {**maps, "a": _tensor_map(gemm.a, tactic.box_rows, swap_ab)}
-        )
+        return maps if config.scale_loader.loads_rows else {**maps, "a": _tensor_map(gemm.a, tactic.box_rows, config)}
 
 
-def _tensor_map(x: Operand, box_rows: int, swap_ab: bool, l2_promotion: int = 256) -> TensorMap:
+def _tensor_map(x: Operand, box_rows: int, config: GemmConfig, l2_promotion: int = 256) -> TensorMap:
     """It counts bytes along its first dimension, whatever the dtype."""
     (rows, k), (batch, row, column) = x.data.shape[-2:], byte_strides(x.data)
-    width = BLOCK if swap_ab else x.format.row_bytes  # See `kBoxBlocks`.
+    width = BLOCK if config.stage_blocks > 1 else x.format.row_bytes  # See `kBoxBlocks`.
     inner, outer, pitch = (rows, k, column) if x.format.transposed else (k, rows, row)
     sizes = times(inner, x.data.itemsize), outer, batches(x.data)
     box = width, WGMMA_M if x.format.transposed else box_rows, 1

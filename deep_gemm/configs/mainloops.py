@@ -37,6 +37,16 @@ class Bf16Loop(Plugin):
         return (config.k_segments,)
 
 
+@dataclass(frozen=True)
+class OneTileLoop(Plugin):
+    header, template = "mainloops/one_tile.cuh", "OneTileLoop"
+
+    partials: int  # Products that the registers hold.
+
+    def arguments(self, config: GemmConfig) -> tuple[int, ...]:
+        return (self.partials,)
+
+
 class SwapAbLoop(Plugin):
     header, template = "mainloops/swap_ab.cuh", "SwapAbLoop"
 

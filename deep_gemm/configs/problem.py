@@ -60,7 +60,7 @@ class Problem(NamedTuple):
 
         The order of `a` may not count, since some of its rows may be read in place where others are copied.
         """
-        is_narrow = self.formats.b == BF16.b and self.batches == 1 and self.n <= 768 and self.k >= 2048
+        is_narrow = self.formats.b == BF16.b and self.batches == 1 and self.n <= 2560 and self.k >= 2048
         return NARROW_SEGMENTS if is_narrow else 1
 
     @property

@@ -71,7 +71,7 @@ class Dense(Scheduler):
     reads_layout = False
 
     def grid(self, gemm: Gemm, tactic: Tactic) -> tuple[int, ...]:
-        if not tactic.config.swap_ab:
+        if not tactic.config.one_tile:
             return super().grid(gemm, tactic)
         across, matrices = ceil_div(gemm.n, tactic.config.columns) * tactic.cluster.k, batches(gemm.output.d)
         return across, tactic.ctas // (across * matrices), matrices

@@ -13,7 +13,7 @@ from deep_gemm.configs.plugin import Plugin
 
 
 class StandardConfig(GemmConfig):
-    header, template, swap_ab = "gemm.cuh", "Gemm", False
+    swap_ab = one_tile = False
     stage_blocks = 1
 
     @cached_property

@@ -1,12 +1,10 @@
-"""The swap-AB kernel, for few rows: `gemm_swap_ab.cuh`."""
+"""The swap-AB tile, for few rows: in `gemm_swap_ab.cuh` for groups, and otherwise in `gemm_one_tile.cuh`."""
 
 from __future__ import annotations
 
 from functools import cached_property
 
 from deep_gemm.configs import loaders, mainloops, params, schedulers
-from deep_gemm.configs.arithmetic import ceil_div
-from deep_gemm.configs.formats import FP8_32X32
 from deep_gemm.configs.kernel import GemmConfig
 from deep_gemm.configs.params import WGMMA_M
 
@@ -14,9 +12,13 @@ _MOST_CASTING_BYTES = 140_000  # In the stages of a kernel that casts its rows.
 
 
 class SwapAbConfig(GemmConfig):
-    header, template, swap_ab = "gemm_swap_ab.cuh", "SwapAbGemm", True
+    swap_ab = True
     step_columns = WGMMA_M
     main_loop = mainloops.SwapAbLoop()
+
+    @property
+    def one_tile(self) -> bool:
+        return not self.scheduler.reads_layout
 
     @cached_property
     def warpgroups(self) -> int:
@@ -50,8 +52,7 @@ class SwapAbConfig(GemmConfig):
         """That the registers allow."""
         if isinstance(self.row_loader, loaders.Casting):
             return 2 if self.formats.packed else 3
-        # With a scale for each 32 values of K, promoting so many rows needs more warps to hide its waits.
-        return 1 if self.row_loader else 3 if self.formats == FP8_32X32 and self.rows == WGMMA_M else 2
+        return 1 if self.row_loader else 2
 
     @property
     def paired_rows(self) -> int:
@@ -78,14 +79,3 @@ class SwapAbConfig(GemmConfig):
     @property
     def handover_bytes(self) -> int:
         return 8 * self.rows * self.columns * (self.teams - 1)
-
-    def blocks_per_split(self, k_blocks: int, splits: int) -> int:
-        """The most blocks of K that one CTA multiplies."""
-        unit = self.stage_blocks if self.formats.scaled else 2
-        return ceil_div(ceil_div(k_blocks, unit), splits) * unit
-
-    def resident_bytes(self, k_blocks: int, splits: int) -> int:
-        """The scales that follow the stages."""
-        if self.scale_loader != loaders.RESIDENT_SCALES:
-            return 0
-        return 4 * (self.rows + 2) * self.blocks_per_split(k_blocks, splits)

@@ -12,7 +12,6 @@ from deep_gemm.configs.launch import Launch, Size, Step, under
 from deep_gemm.configs.params import WGMMA_M
 from deep_gemm.configs.problem import Problem
 from deep_gemm.configs.standard import StandardConfig
-from deep_gemm.configs.swap_ab import SwapAbConfig
 
 _PREFETCHED_BYTES = 3_200_000  # About what memory can deliver in the gap between two kernels.
 
@@ -78,14 +77,16 @@ class Tactic(NamedTuple):
         return f"{self.config.spec.name}, {self.ctas} CTAs, {self.stages} stages, cluster {cluster} (M, N, K)"
 
 
-def swap_ab(problem: Problem, config: SwapAbConfig, splits: int = 1, room: int = params.HALF_SHARED_BYTES) -> Tactic:
+def one_tile(problem: Problem, config: GemmConfig, splits: int = 1, room: int = params.HALF_SHARED_BYTES) -> Tactic:
     """A CTA for each tile and split of K, with as many stages as fit in `room` bytes, or as it can use."""
     rows, columns = ceil_div(problem.m, config.rows), ceil_div(problem.n, config.columns)
     fixed = config.fixed_bytes + config.resident_bytes(problem.k_blocks, splits)
     needed = config.blocks_per_split(problem.k_blocks, splits) // config.stage_blocks
     stages = min((room - fixed) // config.stage_bytes, needed, config.max_stages)
     ctas, shared_bytes = problem.batches * rows * columns * splits, fixed + stages * config.stage_bytes
-    return Tactic(config, ctas, stages, shared_bytes, config.rows, ClusterShape(k=splits), config.rows, rows == 1)
+    cluster = ClusterShape(k=splits)
+    box_rows, tail = _boxes(problem, config, cluster)
+    return Tactic(config, ctas, stages, shared_bytes, box_rows, cluster, config.rows, rows == 1, tail)
 
 
 def persistent(
@@ -103,10 +104,19 @@ def persistent(
     aligned, groups, uses_of_a = align(clusters, height), problem.batches * ceil_div(rows, height), 1.0
     if dense and stages == problem.k_blocks and waves > groups and aligned * cluster.size <= problem.sms:
         clusters, uses_of_a = aligned, waves / groups
-    box_rows, tail = min(config.rows, align(problem.m, 16)) // cluster.n, 0
-    if config.formats.a.transposed:
-        box_rows = WGMMA_M
-    elif dense and config.rows < problem.m < rows * cluster.m * config.rows:
-        tail = align(problem.m % config.rows or 1, 16) // cluster.n
+    box_rows, tail = _boxes(problem, config, cluster)
     ctas, shared_bytes = clusters * cluster.size, config.fixed_bytes + stages * config.stage_bytes
     return Tactic(config, ctas, stages, shared_bytes, box_rows, cluster, raster_rows, rows == 1, tail, uses_of_a)
+
+
+def _boxes(problem: Problem, config: GemmConfig, cluster: ClusterShape) -> tuple[int, int]:
+    """`box_rows` and `tail_box_rows`."""
+    if config.swap_ab:
+        return config.rows, 0
+    if config.formats.a.transposed:
+        return WGMMA_M, 0
+    has_tail = (
+        config.scheduler == schedulers.DENSE and problem.m > config.rows and problem.m % (config.rows * cluster.m)
+    )
+    tail = align(problem.m % config.rows or 1, 16) if has_tail else 0
+    return min(config.rows, align(problem.m, 16)) // cluster.n, tail // cluster.n

@@ -1,11 +1,10 @@
-// The swap-AB GEMM, for few rows, whose time goes into reading the weights: those take the wgmma's M side.
-// Under a scheduler that reads a layout it is persistent. Under any other a CTA has one tile, and needs no queue.
+// The persistent swap-AB GEMM, for groups of few rows, whose time goes into reading the weights: those take the
+// wgmma's M side.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <deep_gemm/tiles/shared.cuh>
-#include <deep_gemm/tiles/swap_ab.cuh>
 
 namespace deep_gemm {
 
@@ -22,37 +21,29 @@ struct SwapAbGemm {
     // The producer warps follow the math warps.
     enum Role { kOperandLoader, kTileScheduler, kFirstScaleLoader };
 
-    static constexpr bool kHasQueue = Shared::kHasQueue;
     static constexpr int kMathWarps = Shape::kTeams * Shape::kMathWarps;
-    static constexpr int kThreads = 32 * (kMathWarps + 1 + kHasQueue + ScaleLoader::kWarps);
+    static constexpr int kThreads = 32 * (kMathWarps + 2 + ScaleLoader::kWarps);
     static constexpr int kMinBlocks = Config::kMinBlocks, kSharedBytes = sizeof(Shared);
     // Unless these are 0, the producers give registers to the math warps.
     static constexpr int kProducerRegisters = Config::kProducerRegisters, kMathRegisters = Config::kMathRegisters;
-    static_assert(kHasQueue || (ScaleLoader::kWarps == 0 && Shape::kTeams == 1));
+    static_assert(Scheduler::kReadsLayout);
 
     DG_DEVICE static void run(const Params& params) {
         Shared& shared = dynamic_shared<Shared>();
         const int warp = warp_index(), role = warp - kMathWarps;
         const bool in_cluster = Epilogue::kSplitK && params.geometry.cluster.k > 1;
         if (role == kOperandLoader && cute::elect_one_sync()) params.loader.prefetch_descriptors();
-        Tile only{};
-        if constexpr (!kHasQueue) {
-            only = Scheduler::tile(params, 0);
-            if (only.rows == Tile::kNoMore) return;  // And so does the rest of the cluster.
-            if (role < 0) Loader::prefetch_weights(params, only);
-        }
         if (warp < 4) init_barriers(params.geometry.cluster, shared, warp);
         publish_barriers(in_cluster);
 
         if (role < 0) {
             if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
-            ScaleLoader::fetch(params, shared, only);
             if (in_cluster) cute::cluster_wait();
             const int team = Shape::kTeams > 1 && warp >= Shape::kMathWarps;
-            consume(params, shared, only, team, warp - team * Shape::kMathWarps);
+            consume(params, shared, team, warp - team * Shape::kMathWarps);
         } else {
             if constexpr (kMathRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-            produce(params, shared, only, role);
+            produce(params, shared, role);
             __syncwarp();
             if (in_cluster) cute::cluster_wait();  // Late, since these warps touch no peer.
         }
@@ -60,30 +51,26 @@ struct SwapAbGemm {
 
 private:
     DG_DEVICE static void init_barriers(const ClusterShape& cluster, Shared& shared, int warp) {
-        if constexpr (kHasQueue) init_ring(shared.queue.barriers, warp, 1, kMathWarps + 1 + ScaleLoader::kWarps);
+        init_ring(shared.queue.barriers, warp, 1, kMathWarps + 1 + ScaleLoader::kWarps);
         init_ring(shared.barriers, warp, 1 + ScaleLoader::kArrivals, Shape::kMathWarps);
         if (threadIdx.x == 96) Epilogue::init(shared.epilogue, cluster), Scheduler::init(shared.scheduler);
     }
 
     // Calls `visit` with a tile in registers, and with the same in the queue.
     template <class Visit>
-    DG_DEVICE static void for_each_tile(Shared& shared, const Tile& only, Visit visit) {
-        if constexpr (kHasQueue) {
-            // With the wait at the top of the loop, ptxas would fear divergence, and use no uniform registers.
-            Tile tile = shared.queue.wait(0);
-            for (uint32_t index = 0;; tile = shared.queue.wait(++index)) {
-                tile = tile.in_uniform_registers();
-                if (tile.rows == Tile::kNoMore) break;
-                visit(tile, shared.queue[index]);
-                shared.queue.release(index);
-            }
-        } else {
-            visit(only, only);
+    DG_DEVICE static void for_each_tile(Shared& shared, Visit visit) {
+        // With the wait at the top of the loop, ptxas would fear divergence, and use no uniform registers.
+        Tile tile = shared.queue.wait(0);
+        for (uint32_t index = 0;; tile = shared.queue.wait(++index)) {
+            tile = tile.in_uniform_registers();
+            if (tile.rows == Tile::kNoMore) break;
+            visit(tile, shared.queue[index]);
+            shared.queue.release(index);
         }
     }
 
-    DG_DEVICE static void consume(const Params& params, Shared& shared, const Tile& only, int team, int warp) {
-        typename Config::MainLoop loop(params, shared, team, warp);
+    DG_DEVICE static void consume(const Params& params, Shared& shared, int team, int warp) {
+        typename Config::MainLoop loop(params, shared, warp, team);
         Epilogue epilogue(params.epilogue, params.geometry, shared.epilogue, warp);
         typename Shape::Values totals[Shape::kSteps] = {};
         int parity = 0;
@@ -93,11 +80,10 @@ private:
 #pragma unroll
             for (int step = 0; step < Shape::kSteps && team == 0; ++step) epilogue.store(tile, step, totals);
         };
-        for_each_tile(shared, only, [&](const Tile& tile, const Tile& queued) {
-            ScaleLoader::await(params, shared, tile);
+        for_each_tile(shared, [&](const Tile& tile, const Tile& queued) {
             loop.run(tile, totals);
             // Read again, which spares the main loop its registers.
-            if constexpr (!Scheduler::kSumsTiles) store(kHasQueue ? queued.in_uniform_registers() : tile);
+            if constexpr (!Scheduler::kSumsTiles) store(queued.in_uniform_registers());
         });
         if constexpr (Scheduler::kSumsTiles) store(Scheduler::output_tile(params));
         if (team == 0) epilogue.finish();
@@ -115,14 +101,15 @@ private:
             totals[0][i] += reinterpret_cast<const float*>(buffer[i / 4] + thread)[i % 4];
     }
 
-    DG_DEVICE static void produce(const Params& params, Shared& shared, const Tile& only, int role) {
+    DG_DEVICE static void produce(const Params& params, Shared& shared, int role) {
         if (role == kOperandLoader) {
             Loader loader(params, shared);
-            for_each_tile(shared, only, [&](const Tile& tile, const Tile&) { loader.load(tile); });
+            for_each_tile(shared, [&](const Tile& tile, const Tile&) { loader.load(tile); });
             loader.finish();
-        } else if constexpr (kHasQueue) {
-            if (role == kTileScheduler) return schedule(params, shared);
-            if constexpr (ScaleLoader::kWarps > 0) ScaleLoader::run(params, shared, only, role - kFirstScaleLoader);
+        } else if (role == kTileScheduler) {
+            schedule(params, shared);
+        } else {
+            ScaleLoader::run(params, shared, {}, role - kFirstScaleLoader);
         }
     }
 

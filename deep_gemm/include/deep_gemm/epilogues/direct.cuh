@@ -7,7 +7,7 @@
 namespace deep_gemm {
 
 template <class Config>
-class DirectEpilogue : public EpilogueDefaults {
+class DirectEpilogue : public LinearEpilogue<Config> {
     using Shape = typename Config::Shape;
 
 public:
@@ -15,13 +15,7 @@ public:
         LinearOutput output;
     };
 
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, float4& sink) {
-        params.output.terms.template prefetch<Config>(tile, sink);
-    }
-
-    DG_DEVICE static void zero_row(const Params& params, int row) { params.output.zero_row(row); }
-
-    DG_DEVICE DirectEpilogue(const Params& params, const Geometry&, Shared&, int warp)
+    DG_DEVICE DirectEpilogue(const Params& params, const Geometry&, Nothing&, int warp)
         : output_(params.output), warp_(warp), plain_(output_.is_plain()), terms_(output_.terms, warp) {}
 
     DG_DEVICE void store(const Tile& tile, int step, typename Shape::Values (&totals)[Shape::kSteps]) {

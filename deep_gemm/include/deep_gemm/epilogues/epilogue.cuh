@@ -9,8 +9,8 @@ namespace deep_gemm {
 // An epilogue has `Params`, and may override what is here. Each math warp makes one from
 // `(params, geometry, shared, warp)`, and calls `store(tile, step, totals)` for each step of each tile in turn.
 struct EpilogueDefaults {
-    static constexpr bool kSplitK =
-        false;  // A cluster may divide a tile's K. In the standard kernel it has no other tile.
+    // Whether a cluster may divide a tile's K. In the standard kernel it then has no other tile.
+    static constexpr bool kSplitK = false;
     static constexpr bool kGated = false;  // See `kGateRun`.
 
     using Shared = Nothing;

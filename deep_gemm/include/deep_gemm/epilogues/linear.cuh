@@ -69,4 +69,18 @@ struct LinearOutput {
     }
 };
 
+// What the epilogues whose `Params` have such an `output` share.
+template <class Config>
+struct LinearEpilogue : EpilogueDefaults {
+    template <class Params>
+    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, float4& sink) {
+        params.output.terms.template prefetch<Config>(tile, sink);
+    }
+
+    template <class Params>
+    DG_DEVICE static void zero_row(const Params& params, int row) {
+        params.output.zero_row(row);
+    }
+};
+
 }  // namespace deep_gemm

@@ -1,4 +1,4 @@
-// The epilogue of either kernel when a cluster, perhaps of one CTA, divides a tile's K.
+// The epilogue of any kernel when a cluster, perhaps of one CTA, divides a tile's K.
 #pragma once
 
 #include <deep_gemm/epilogues/cluster_sum.cuh>
@@ -7,7 +7,7 @@
 namespace deep_gemm {
 
 template <class Config>
-class SplitKEpilogue : public EpilogueDefaults {
+class SplitKEpilogue : public LinearEpilogue<Config> {
     using Shape = typename Config::Shape;
 
     static constexpr int kWarpFragments = Shape::kSteps * Shape::kFragments;
@@ -24,10 +24,6 @@ public:
     using Shared = typename Sum::Shared;
 
     DG_DEVICE static void init(Shared& shared, const ClusterShape& cluster) { shared.init(cluster.k); }
-
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, float4& sink) {
-        params.output.terms.template prefetch<Config>(tile, sink);
-    }
 
     DG_DEVICE SplitKEpilogue(const Params& params, const Geometry& geometry, Shared& shared, int warp)
         : output_(params.output),

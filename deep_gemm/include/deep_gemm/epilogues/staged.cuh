@@ -1,4 +1,4 @@
-// Each warp of the standard kernel stages its own 16 rows in shared memory and sends them on: no barrier between warps.
+// Each warp of a standard tile stages its own 16 rows in shared memory and sends them on: no barrier between warps.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -10,7 +10,7 @@ namespace deep_gemm {
 // With 4 they stay FP32, and go to any output. A warp stages kColumns at a time.
 // With kAdds, a 16-bit `c` that is laid out as `d` comes in through the same buffer.
 template <class Config, int kBytes, int kColumns, bool kAdds>
-class StagedEpilogue : public EpilogueDefaults {
+class StagedEpilogue : public LinearEpilogue<Config> {
     using Shape = typename Config::Shape;
     using Values = typename Shape::Values;
 
@@ -40,8 +40,6 @@ public:
     DG_DEVICE static void prefetch_descriptors(const Params& params) {
         if (params.has_map) params.map.prefetch_descriptor();
     }
-
-    DG_DEVICE static void zero_row(const Params& params, int row) { params.output.zero_row(row); }
 
     DG_DEVICE StagedEpilogue(const Params& params, const Geometry&, Shared& shared, int warp)
         : params_(params),
@@ -83,10 +81,6 @@ public:
             for (int column = 0; column < Shape::kColumns; column += kBoxBytes / kBytes)
                 if (cute::elect_one_sync()) params.map.prefetch(tile.column + column, tile.row + row, tile.d_batch);
         }
-    }
-
-    DG_DEVICE static void prefetch(const Params& params, const Tile& tile, float4& sink) {
-        params.output.terms.template prefetch<Config>(tile, sink);
     }
 
     // Shared memory must outlive TMA's reads of it.

@@ -17,12 +17,19 @@ public:
 
     DG_DEVICE void apply(const Tile& tile, int step, typename Shape::Values& values) const {
         if (!exist_) return;
-        const Bits bits = load(tile, step);
-        float factors[2], offsets[2];
+        const int column = tile.column + Shape::warp_column(warp_, step) + fresh_lane_index() / 4, n = terms_.n;
+        uint32_t scales[2] = {}, biases[2] = {};
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            factors[half] = kHasScales ? terms_.scales.value(bits.scales[half]) : 1;
-            offsets[half] = terms_.bias.data ? terms_.bias.value(bits.biases[half]) : -0.0f;
+            const int row = min(b_row<kGated>(column + 8 * half, n), n - 1);
+            if (kHasScales) scales[half] = terms_.scales.load(terms_.scales.at(tile.b_batch, row, 0));
+            if (terms_.bias.data) biases[half] = terms_.bias.bits(tile.b_batch, 0, row);
+        }
+        float factors[2], offsets[2];  // Widened only now, so that the four loads travel together.
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            factors[half] = kHasScales ? terms_.scales.value(scales[half]) : 1;
+            offsets[half] = terms_.bias.data ? terms_.bias.value(biases[half]) : -0.0f;
         }
 #pragma unroll
         for (int i = 0; i < Shape::Values::kValues && i / 8 * 16 < tile.rows; ++i)
@@ -30,22 +37,6 @@ public:
     }
 
 private:
-    struct Bits {
-        uint32_t scales[2], biases[2];
-    };
-
-    DG_DEVICE Bits load(const Tile& tile, int step) const {
-        const int column = tile.column + Shape::warp_column(warp_, step) + fresh_lane_index() / 4, n = terms_.n;
-        Bits bits{};
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int row = min(b_row<kGated>(column + 8 * half, n), n - 1);
-            if (kHasScales) bits.scales[half] = terms_.scales.load(terms_.scales.at(tile.b_batch, row, 0));
-            if (terms_.bias.data) bits.biases[half] = terms_.bias.bits(tile.b_batch, 0, row);
-        }
-        return bits;
-    }
-
     const ColumnTerms& terms_;
     const int warp_;
     const bool exist_;

@@ -1,4 +1,4 @@
-// Scales for a swap-AB CTA that has one tile: the math warps read them all at once, while the first stages travel.
+// Scales for a CTA that has one tile: the math warps read them all at once, while the first stages travel.
 #pragma once
 
 #include <deep_gemm/loaders/scale_loader.cuh>
@@ -13,7 +13,8 @@ struct ResidentScales : NoScales {
     static constexpr int kRows = Shape::kRows, kMathThreads = 32 * Shape::kMathWarps;
     static constexpr int kScaleRows = Config::FormatB::kScaleRows, kGroups = ceil_div(Shape::kColumns, kScaleRows);
     static constexpr bool kPacked = Config::FormatB::kPacked;
-    static_assert(!Config::Scheduler::kReadsLayout && !Config::Epilogue::kGated && Shape::kSteps == 1 && kGroups <= 2);
+    static_assert(Config::kOneTile && !Config::Epilogue::kGated && kGroups <= 2);
+    static_assert(kScaleRows % Shape::kColumns == 0 || Shape::kColumns % kScaleRows == 0);
 
     struct Params {
         Scales a, b;
@@ -23,7 +24,11 @@ struct ResidentScales : NoScales {
         float rows[kRows], groups[2];
     };
 
-    // What a thread multiplies one block's products by.
+    DG_DEVICE static Block* blocks(const Geometry& geometry, SharedStorage<Config>& shared) {
+        return reinterpret_cast<Block*>(shared.stages() + geometry.stages);
+    }
+
+    // What a thread of a swap-AB tile multiplies one block's products by.
     template <int>
     struct Factors {
         float2 pairs[kRows / 8];
@@ -93,10 +98,6 @@ private:
             kGroups > 1 ? min(tile.column + group * kScaleRows, params.geometry.n - 1) : tile.column;
         return {params.scales.b.at(tile.b_batch, column / kScaleRows, tile.k_begin + block),
                 blocks(params.geometry, shared)[block].groups + group, kPacked ? 0 : live_blocks(params, tile) - block};
-    }
-
-    DG_DEVICE static Block* blocks(const Geometry& geometry, SharedStorage<Config>& shared) {
-        return reinterpret_cast<Block*>(shared.stages() + geometry.stages);
     }
 
     template <int kStep>

@@ -26,14 +26,14 @@ struct NoScales {
     template <class... Arguments>
     DG_DEVICE static void help_start(const Arguments&...) {}
 
-    // The math warps of a swap-AB CTA that has one tile call these with `(params, shared, tile)`: the first as early
-    // as they can, and the second before they multiply.
+    // The math warps of the one-tile kernel call these with `(params, shared, tile)`: the first as early as they
+    // can, and the second before they multiply.
     template <class... Arguments>
     DG_DEVICE static void fetch(const Arguments&...) {}
     template <class... Arguments>
     DG_DEVICE static void await(const Arguments&...) {}
 
-    // Those of any swap-AB CTA call this at a tile's first stage, with `(params, shared, tile, stage, warp, totals)`.
+    // Those of a swap-AB tile call this at a tile's first stage, with `(params, shared, tile, stage, warp, totals)`.
     template <class... Arguments>
     DG_DEVICE static void add_terms(const Arguments&...) {}
 };

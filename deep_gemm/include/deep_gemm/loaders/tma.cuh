@@ -36,9 +36,9 @@ class TmaLoader {
     using B = typename Config::FormatB;
 
     static constexpr int kBlocks = Shape::kStageBlocks;
-    static constexpr int kBoxBlocks = Shape::kSwapAB ? kBlockK / A::kRowBytes : 1;  // Side by side in a box's rows.
+    static constexpr int kBoxBlocks = kBlocks > 1 ? kBlockK / A::kRowBytes : 1;  // Side by side in a box's rows.
     static constexpr bool kLoadsA = !Config::ScaleLoader::kLoadsRows;
-    static constexpr bool kMayMulticast = !Shape::kSwapAB && !Epilogue::kSplitK;
+    static constexpr bool kMayMulticast = !Shape::kSwapAB && !Config::kOneTile && !Epilogue::kSplitK;
     // Packed weights lie in units of eight rows, and an expander wants those of each of its warps in a box of their
     // own.
     static constexpr int kUnitRows = B::kPacked ? 8 : 1,
@@ -163,7 +163,7 @@ private:
     DG_DEVICE bool holds_a(const Tile& tile) {
         const bool same = tile.row == last_row_ && tile.a_batch == last_batch_;
         last_row_ = tile.row, last_batch_ = tile.a_batch;
-        return !Shape::kSwapAB && !Scheduler::kReadsLayout && same && tile.k_blocks == params_.geometry.stages;
+        return !Config::kOneTile && !Scheduler::kReadsLayout && same && tile.k_blocks == params_.geometry.stages;
     }
 
     // By this CTA and its peer together.

@@ -28,11 +28,10 @@ public:
     template <int kRows, class Stage>
     DG_DEVICE RegisterTile fragments(const Stage* stage, TileAddress, int block, int row) const {
         const auto* two = reinterpret_cast<const Mxfp4Unit*>(stage->b[block]) + row / 8 + threadIdx.x / 32 % 4 * 2;
-        constexpr bool kIsCrowded = Config::Shape::kWarpgroups * kRows == 256;  // A second address would spill.
         RegisterTile tile;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const uint32_t exponents = two[half].exponents[(kIsCrowded ? fresh_lane_index() : lane_) / 4];
+            const uint32_t exponents = two[half].exponents[lane_ / 4];
             uint32_t codes[4];
             cute::SM75_U32x4_LDSM_N::copy(reinterpret_cast<const cute::uint128_t*>(two[half].codes)[lane_], codes[0],
                                           codes[1], codes[2], codes[3]);

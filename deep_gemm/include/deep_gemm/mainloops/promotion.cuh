@@ -18,7 +18,8 @@ struct BlockPromotion {
 
     float rows[kRowSteps][2], groups[BlockScales<Config>::kGroups];
 
-    DG_DEVICE void load(const BlockScales<Config>& scales, int row) {
+    template <class Block>
+    DG_DEVICE void load(const Block& scales, int row) {
 #pragma unroll
         for (int i = 0; i < 2 * kRowSteps; ++i)
             rows[i / 2][i % 2] = scales.rows[row + Shape::step_row(0, i / 2) + i % 2 * 8];

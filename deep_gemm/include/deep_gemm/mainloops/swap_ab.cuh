@@ -1,16 +1,10 @@
-// The swap-AB kernel's main loop. Its wgmmas are so short that it simply waits for each stage's.
+// The main loop of a swap-AB tile. Its wgmmas are so short that it simply waits for each stage's.
 #pragma once
 
 #include <deep_gemm/tiles/shared.cuh>
+#include <deep_gemm/tiles/swap_ab.cuh>
 
 namespace deep_gemm {
-
-// Where a block of K starts in a stage's kRows rows of an operand. Short blocks lie side by side in rows of 128 bytes.
-template <class Format, int kRows>
-DG_DEVICE TileAddress block_start(TileAddress first, int block) {
-    const int byte = block * Format::kRowBytes;
-    return first.plus_rows(byte / kBlockK * kRows).plus_bytes(byte % kBlockK);
-}
 
 // The hook between how weights lie in a stage and what the wgmma takes for its M side. These need no change.
 template <class Config>
@@ -40,7 +34,7 @@ class SwapAbLoop {
     static_assert(Config::FormatA::kScaled || kSteps == 1);
 
 public:
-    DG_DEVICE SwapAbLoop(const GemmParams<Config>& params, SharedStorage<Config>& shared, int team, int warp)
+    DG_DEVICE SwapAbLoop(const GemmParams<Config>& params, SharedStorage<Config>& shared, int warp, int team = 0)
         : params_(params),
           shared_(shared),
           warp_(warp),

@@ -18,8 +18,8 @@ struct DenseScheduler : SchedulerDefaults {
     // A grid planned for a larger M may leave a CTA no tile at all.
     DG_DEVICE static Tile tile(const GemmParams<Config>& all, int turn) {
         const Geometry& geometry = all.geometry;
-        Tile tile = Shape::kSwapAB ? from_grid(geometry) : in_turn(all.scheduler, geometry, turn);
-        if (!Shape::kSwapAB && tile.rows == Tile::kNoMore) return {.rows = Tile::kNoMore};
+        Tile tile = Config::kOneTile ? from_grid(geometry) : in_turn(all.scheduler, geometry, turn);
+        if (!Config::kOneTile && tile.rows == Tile::kNoMore) return {.rows = Tile::kNoMore};
         tile.a_batch = tile.b_batch = tile.d_batch;
         tile.k_blocks = geometry.k_blocks;
         if constexpr (Config::Epilogue::kSplitK) split_k<Config>(tile, geometry.cluster.k);
@@ -30,10 +30,10 @@ private:
     // The hardware's index takes a division, by a constant that must first come from memory.
     DG_DEVICE static uint32_t cluster_index(const Geometry& geometry) {
         if constexpr (Config::Epilogue::kSplitK) return cute::cluster_id_in_grid().x;
-        return Shape::kSwapAB ? blockIdx.x : blockIdx.x >> (geometry.cluster.multicast_size() - 1);
+        return Config::kOneTile ? blockIdx.x : blockIdx.x >> (geometry.cluster.multicast_size() - 1);
     }
 
-    // The swap-AB kernel has a cluster for each tile, by columns, rows and matrices. It has no time for divisions.
+    // The one-tile kernel has a cluster for each tile, by columns, rows and matrices. It has no time for divisions.
     DG_DEVICE static Tile from_grid(const Geometry& geometry) {
         const int row = blockIdx.y * Shape::kRows, rows = min(geometry.m - row, Shape::kRows);
         return {row, int(cluster_index(geometry)) * Shape::kColumns, rows > 0 ? rows : Tile::kNoMore, int(blockIdx.z)};

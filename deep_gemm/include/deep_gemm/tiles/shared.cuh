@@ -26,8 +26,6 @@ struct NoExpander {
 // The launch decides how many stages follow this.
 template <class Config>
 struct alignas(1024) SharedStorage {
-    static constexpr bool kHasQueue = !Config::Shape::kSwapAB || Config::Scheduler::kReadsLayout;
-
     using Shape = typename Config::Shape;
     using Stage = typename Config::Loader::Stage;
 
@@ -39,7 +37,7 @@ struct alignas(1024) SharedStorage {
     cute::conditional_t<(Shape::kTeams > 1), float4[2][Shape::kFragments][32 * Shape::kMathWarps], Nothing> handover;
     float4 sink;  // For `load_to_l1`. Nobody reads it.
     StageBarriers barriers[Config::kMaxStages];
-    cute::conditional_t<kHasQueue, TileQueue, Nothing> queue;
+    cute::conditional_t<Config::kOneTile, Nothing, TileQueue> queue;
 
     DG_DEVICE Stage* stages() { return reinterpret_cast<Stage*>(this + 1); }
 };

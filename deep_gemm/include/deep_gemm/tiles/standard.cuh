@@ -7,10 +7,11 @@ namespace deep_gemm {
 
 // A warpgroup covers its part of the tile in steps of 64 x kStepColumns, rows fastest. The wgmma M tiles are dealt to
 // the warpgroups in turn, so that a short tile still keeps them all busy.
-template <int kWarpgroupCount, int kRowStepCount, int kColumnStepCount, int kWgmmaN>
+template <int kWarpgroupCount, int kRowStepCount, int kColumnStepCount, int kWgmmaN, int kBlocks = 1>
 struct StandardShape {
     static constexpr bool kSwapAB = false;
-    static constexpr int kWarpgroups = kWarpgroupCount, kMathWarps = 4 * kWarpgroups, kStageBlocks = 1, kTeams = 1;
+    static constexpr int kWarpgroups = kWarpgroupCount, kMathWarps = 4 * kWarpgroups, kTeams = 1;
+    static constexpr int kStageBlocks = kBlocks;  // Of K.
     static constexpr int kRowSteps = kRowStepCount, kColumnSteps = kColumnStepCount, kSteps = kRowSteps * kColumnSteps;
     static constexpr int kStepColumns = kWgmmaN, kRowUnit = kWgmmaM;
     static constexpr int kRows = kWarpgroups * kRowSteps * kWgmmaM, kColumns = kColumnSteps * kStepColumns;

@@ -48,6 +48,14 @@ struct alignas(16) Tile {
     }
 };
 
+// Where a block of K starts in kRows rows of an operand, in a stage of several blocks. Short ones lie side by side in
+// rows of 128 bytes.
+template <class Format, int kRows>
+DG_DEVICE TileAddress block_start(TileAddress first, int block) {
+    const int byte = block * Format::kRowBytes;
+    return first.plus_rows(byte / kBlockK * kRows).plus_bytes(byte % kBlockK);
+}
+
 // Under a gated epilogue the tile's columns alternate: eight gates, from the first half of `b`, then their eight up
 // values. A thread then holds both operands of each activation, whichever side of the wgmma the weights take.
 constexpr int kGateRun = 8;
